@@ -1,0 +1,1 @@
+"""Fan-out: from the outbox, through a queue, to timelines in Redis."""

@@ -1,0 +1,1 @@
+"""Events, settings, the SQL store, import and export, and the simulator."""

@@ -1,0 +1,28 @@
+"""The one error that users see."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+
+class FeedloomError(Exception):
+    """Says what was wrong, where, and what to do. `code` is the API's error code."""
+
+    def __init__(self, message: str, code: str = "invalid") -> None:
+        super().__init__(message, code)
+        self.message = message
+        self.code = code
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def describe(errors: Iterable[Mapping[str, Any]], skip: int = 0) -> str:
+    """Pydantic's errors as one line, less the first `skip` parts of each location."""
+    lines = []
+    for error in list(errors)[:5]:
+        where = ".".join(str(part)[:80] for part in error["loc"][skip:])
+        what = error["msg"].removeprefix("Value error, ")[:300]
+        if error["type"] == "extra_forbidden":
+            what = "unknown name; check its spelling or remove it"
+        lines.append(f"{where}: {what}" if where else what)
+    return "; ".join(lines).encode(errors="replace").decode()

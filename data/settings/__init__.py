@@ -1,0 +1,116 @@
+"""Settings: feedloom.toml in the home folder, overridden by FEEDLOOM_* variables."""
+
+import difflib
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, SecretStr, ValidationError, field_validator
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
+
+from ..actions import DEFAULT_WEIGHTS
+from ..errors import FeedloomError, describe
+from .delivery import Fanout
+from .ranking import ForYou, LiveState, Plugins, Rules, Text
+from .section import Section
+from .serving import Auth
+from .training import Training
+
+_PREFIX = "FEEDLOOM_"
+
+
+class Settings(Section):
+    home: Path
+    """Not a key of the file: `--home`, `FEEDLOOM_HOME` or `./.feedloom`."""
+    clock: Literal["wall", "events"] = "wall"
+    """With `events`, "now" is the newest `at` stored: for historical data, replays and tests."""
+    database_url: SecretStr | None = None
+    """A `postgresql://` URL. Unset, SQLite in the home folder."""
+    redis_url: SecretStr | None = None
+    """A `redis://`, `rediss://` or `unix://` URL. Unset, a private server from PATH."""
+    redis_cluster: bool = False
+    """Whether `redis_url` names a node of a Redis Cluster."""
+    actions: dict[str, float] = Field(default={}, validate_default=True)
+    """Each action's weight in the score. Naming a new action declares it."""
+    attributes: dict[str, Literal["number", "category"]] = Field(default={})
+    """The types of imported `attributes.NAME` columns, where their values would mislead."""
+    fanout: Fanout = Fanout()
+    for_you: ForYou = ForYou()
+    rules: Rules = Rules()
+    state: LiveState = LiveState()
+    text: Text = Text()
+    plugins: Plugins = Plugins()
+    training: Training = Training()
+    auth: Auth = Auth()
+
+    @field_validator("actions")
+    @classmethod
+    def _with_built_ins(cls, declared: dict[str, float]) -> dict[str, float]:
+        for name in declared:
+            if not re.fullmatch(r"[a-z][a-z0-9_]{0,39}", name):
+                raise ValueError(f"{name!r} is no action name; use lower-case letters, digits and _")
+        weights = {**DEFAULT_WEIGHTS, **declared}
+        if len(weights) > 64:
+            raise ValueError("at most 64 actions, the built-in ones included")
+        return weights
+
+    def changed(self, changes: Mapping[str, Any]) -> "Settings":
+        """A copy with nested `changes`, such as `{"for_you": {"ranker": "light"}}`."""
+        return _validated(_merged(self.model_dump(), changes), "the changed settings")
+
+
+class _Environment(Settings, BaseSettings):  # pyright: ignore[reportIncompatibleVariableOverride]
+    """Lets pydantic-settings read the variables by each field's type."""
+
+
+def load_settings(home: Path | str | None = None, **changes: Any) -> Settings:
+    """The settings of a home folder, which is made if it is missing."""
+    folder = Path(home or os.environ.get(f"{_PREFIX}HOME") or ".feedloom").expanduser().resolve()
+    path = folder / "feedloom.toml"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        written = tomllib.loads(path.read_text(encoding="utf-8-sig")) if path.exists() else {}
+    except OSError as error:
+        raise FeedloomError(f"cannot use {folder} as the home folder: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise FeedloomError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise FeedloomError(f"{path} is not valid TOML: {error}") from None
+    if "home" in written:
+        raise FeedloomError(f"{path}: home is not a key of this file; use --home or {_PREFIX}HOME")
+    values = _merged(_merged(written, _variables()), {**changes, "home": folder})
+    return _validated(values, f"{path} or a {_PREFIX}* variable")
+
+
+def _variables() -> dict[str, Any]:
+    for variable in os.environ:
+        name, nested, _ = variable.removeprefix(_PREFIX).lower().partition("__")
+        if variable.startswith(_PREFIX) and name not in Settings.model_fields:
+            # Clients keep their own variables under this prefix too, such as FEEDLOOM_KEY.
+            near = difflib.get_close_matches(name, Settings.model_fields, 1, 0.8)
+            near = near or [known for known in Settings.model_fields if name.startswith(f"{known}_")]
+            if near or nested:
+                hint = f"did you mean {near[0]}? " if near else ""
+                raise FeedloomError(f"{variable} names no setting; {hint}Sections and keys are joined by __")
+    try:
+        return EnvSettingsSource(_Environment, env_prefix=_PREFIX, env_nested_delimiter="__")()
+    except SettingsError as error:
+        raise FeedloomError(f"a {_PREFIX}* variable needs a JSON value: {error}") from None
+
+
+def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_tables = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+        merged[key] = _merged(merged[key], value) if both_tables else value
+    return merged
+
+
+def _validated(values: Mapping[str, Any], origin: str) -> Settings:
+    try:
+        return Settings.model_validate(values)
+    except ValidationError as error:
+        raise FeedloomError(f"in {origin}: {describe(error.errors())}") from None

@@ -1,0 +1,7 @@
+"""Settings of the HTTP server."""
+
+from .section import Section
+
+
+class Auth(Section):
+    pass

@@ -1,0 +1,36 @@
+"""From the app's ids to the store's numbers."""
+
+from collections.abc import Collection
+from typing import Any
+
+from sqlalchemy import Connection, Row, Select, Table, select
+
+from ..ids import tombstone
+from .schema import core
+from .sql import among
+
+_BY_PUBLIC_ID: dict[Table, Select[Any]] = {
+    core.users: select(core.users.c.id, core.users.c.public_id).where(among(core.users.c.public_id, "ids")),
+    core.posts: select(core.posts).where(among(core.posts.c.public_id, "ids")),
+}
+
+
+def find(
+    connection: Connection, table: Table, public_ids: Collection[str], erasure_keys: str = ""
+) -> dict[str, Row[Any]]:
+    """The rows of `users` or `posts` with these ids. With the head's keys, erased ids find their tombstones."""
+    if not public_ids:
+        return {}
+    found = {row[1]: row for row in connection.execute(_BY_PUBLIC_ID[table], {"ids": public_ids})}
+    hashed = {tombstone(id, key): id for key in erasure_keys.split() for id in public_ids if id not in found}
+    return found | {hashed[id]: row for id, row in find(connection, table, hashed).items()}
+
+
+def user_number(connection: Connection, user_id: str | None) -> int:
+    """0 for nobody, and for a user who was never mentioned."""
+    row = find(connection, core.users, [user_id]).get(user_id) if user_id else None
+    return row[0] if row else 0
+
+
+def post_numbers(connection: Connection, post_ids: Collection[str]) -> dict[str, int]:
+    return {id: row[0] for id, row in find(connection, core.posts, post_ids).items()}

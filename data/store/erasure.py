@@ -1,0 +1,58 @@
+"""Erasing a user: all that they wrote or did goes, and a keyed hash stays to refuse a resend."""
+
+import secrets
+
+from sqlalchemy import and_, bindparam, delete, func, or_, select, update
+
+from ..ids import tombstone, tombstone_key
+from .batch import Batch
+from .log import Change, Entry, Kind
+from .schema import core
+from .schema.serving import served
+
+_log, _posts, _relations = core.log.c, core.posts.c, core.relations.c
+_BLANK_POST = dict.fromkeys(set(_posts.keys()) - {"id", "public_id", "deleted"})
+
+
+def erase(batch: Batch, user_id: str, entry: Entry) -> bool:
+    """False if the user was erased before. The batch holds nothing else."""
+    if user_id in batch.erased:
+        return False
+    connection = batch.connection
+    batch.erasure_keys = batch.erasure_keys or secrets.token_hex(16)
+    key = batch.erasure_keys.split()[0]
+    blank_id = user_id if tombstone_key(user_id) else tombstone(user_id, key)
+    user = batch.users.get(user_id) or batch.user(blank_id)
+    entry.kind, entry.actor = Kind.ERASE, user
+    batch.deliveries.append((batch.append(entry).seq, user, None, None))
+
+    standing = (
+        select(_log.target, _log.action)
+        .where(_log.actor == user, _log.kind >= Kind.ACTION)
+        .group_by(_log.target, _log.action)
+        .having(func.sum(func.sign(_log.change)) > 0)
+    )
+    for post, action in connection.execute(standing).all():
+        batch.append(Entry(0, Kind.RECOUNT, entry.at, entry.known_at, 0, post, 1, action, 0, Change.FALLS))
+
+    own_posts = select(_posts.id).where(_posts.author == user)
+    theirs = or_(
+        _log.actor == user,
+        and_(_log.target == user, _log.kind.between(Kind.FOLLOW, Kind.MUTE)),
+        and_(_log.target.in_(own_posts), _log.kind <= Kind.DELETE),
+    )
+    connection.execute(delete(core.bodies).where(core.bodies.c.seq.in_(select(_log.seq).where(theirs))))
+    connection.execute(delete(core.log).where(theirs))
+    connection.execute(delete(core.relations).where(_relations.actor == user))
+    connection.execute(delete(core.relations).where(_relations.target == user, _relations.kind <= Kind.MUTE))
+    connection.execute(delete(served).where(served.c.viewer == user))
+
+    blanked = [
+        {"number": number, "public_id": tombstone(public_id, key), "deleted": True, **_BLANK_POST}
+        for number, public_id in connection.execute(own_posts.add_columns(_posts.public_id))
+    ]
+    if blanked:
+        connection.execute(update(core.posts).where(_posts.id == bindparam("number")), blanked)
+    blank_user = {"public_id": blank_id, "suspended": True, "private": False, "discoverable": True}
+    connection.execute(update(core.users).where(core.users.c.id == user).values(blank_user))
+    return True

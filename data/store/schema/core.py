@@ -1,0 +1,136 @@
+"""The event log, and the state that the writer keeps in step with it."""
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    Index,
+    Integer,
+    MetaData,
+    SmallInteger,
+    Table,
+    Text,
+    text,
+)
+
+metadata = MetaData()
+
+# SQLite stores a row under its key only if the key's type is spelt INTEGER, which holds 64 bits there.
+RowKey = BigInteger().with_variant(Integer, "sqlite")
+
+# One row. Writers lock it, so sequence numbers are in commit order on every engine.
+head = Table(
+    "head",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("home_id", Text, nullable=False),  # random; tells this store's caches from another's
+    Column("seq", BigInteger, nullable=False),
+    Column("generation", Integer, nullable=False),  # raised by imports; caches of an older one are void
+    Column("users", Integer, nullable=False),
+    Column("posts", Integer, nullable=False),
+    Column("newest_at", BigInteger, nullable=False),
+    Column("arrived_at", BigInteger, nullable=False),  # the last arrival, so that time never steps back
+    Column("erasure_keys", Text, nullable=False),  # space-separated; see ids.tombstone
+)
+
+secrets = Table(
+    "secrets",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("value", Text, nullable=False),
+)
+
+# The names of actions and surfaces.
+names = Table(
+    "names",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("name", Text, nullable=False, unique=True),
+)
+
+# The columns are those of log.Entry, which says what each one means.
+log = Table(
+    "log",
+    metadata,
+    Column("seq", RowKey, primary_key=True, autoincrement=False),
+    Column("kind", SmallInteger, nullable=False),
+    Column("at", BigInteger, nullable=False),
+    Column("known_at", BigInteger, nullable=False),
+    Column("actor", Integer, nullable=False),
+    Column("target", Integer, nullable=False),
+    Column("undo", SmallInteger, nullable=False),
+    Column("action", Integer, nullable=False),
+    Column("change", SmallInteger, nullable=False),
+    Column("live_change", SmallInteger, nullable=False),
+    Column("via", Integer, nullable=False),
+    Column("surface", Integer, nullable=False),
+    Column("value", Double),
+    Column("position", Integer),
+    Column("request_id", Text),
+    Column("until", BigInteger),
+    Column("sent_at", BigInteger),
+    Index("log_by_actor", "actor", "target", "kind", "change"),
+    Index("log_by_target", "target", "kind"),
+)
+
+# The text of a log entry, as JSON: a post's or an edit's content, a profile's fields, a muted word.
+bodies = Table(
+    "bodies",
+    metadata,
+    Column("seq", RowKey, primary_key=True, autoincrement=False),
+    Column("body", Text, nullable=False),
+)
+
+users = Table(
+    "users",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("public_id", Text, nullable=False, unique=True),
+    Column("suspended", Boolean, nullable=False, server_default=text("false")),
+    Column("private", Boolean, nullable=False, server_default=text("false")),
+    Column("discoverable", Boolean, nullable=False, server_default=text("true")),
+    # The last entry that changed whom they follow, imports aside.
+    Column("follows_seq", BigInteger, nullable=False, server_default="0"),
+)
+
+# A post has a row from its first mention. Until it arrives, and once erased, it has no author.
+posts = Table(
+    "posts",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("public_id", Text, nullable=False, unique=True),
+    Column("snowflake", BigInteger, unique=True),
+    Column("author", Integer),
+    Column("at", BigInteger),
+    Column("seq", BigInteger),  # of its arrival
+    Column("version", BigInteger),  # the last entry that changed `content`
+    Column("reply_to", Integer),
+    Column("quote_of", Integer),
+    Column("repost_of", Integer),
+    Column("original", Integer),  # where the chain of reposts ends, as far as it has arrived
+    Column("deleted", Boolean, nullable=False),
+    Column("content", Text),  # JSON: the content fields after every edit, less `embedding`
+    Index("posts_by_author", "author", "snowflake"),
+    Index("posts_by_arrival", "author", "seq"),
+    Index(
+        "posts_by_original",
+        "original",
+        "author",
+        sqlite_where=text("original IS NOT NULL"),
+        postgresql_where=text("original IS NOT NULL"),
+    ),
+)
+
+# The follows, blocks, mutes and muted words that stand. `kind` is a log.Kind.
+relations = Table(
+    "relations",
+    metadata,
+    Column("actor", Integer, primary_key=True),
+    Column("kind", SmallInteger, primary_key=True),
+    Column("target", Integer, primary_key=True),  # a user, or a muted word's hash
+    Column("until", BigInteger),
+    Column("word", Text),  # case-folded
+    Index("relations_by_target", "target", "kind", "actor"),
+    sqlite_with_rowid=False,
+)

@@ -1,0 +1,26 @@
+"""What serving keeps."""
+
+from sqlalchemy import BigInteger, Column, Index, Integer, Table, Text
+
+from .core import metadata
+
+# A row a page.
+served = Table(
+    "served",
+    metadata,
+    Column("request_id", Text, primary_key=True),
+    Column("viewer", Integer, nullable=False),  # 0 when logged out or unknown
+    Column("at", BigInteger, nullable=False),
+    Column("feed", Text, nullable=False),
+    Column("surface", Text),
+    # The last log entry that the ranking saw, and its "now": together they reproduce its features.
+    Column("ranked_seq", BigInteger),
+    Column("ranked_at", BigInteger),
+    Column("model", Text),
+    Column("ranker", Text),
+    Column("variant", Text),
+    # JSON: [{"post", "position", "sources", "score", "predictions"}], with internal ids, positions from 0.
+    Column("items", Text, nullable=False),
+    Index("served_by_viewer", "viewer", "at"),
+    Index("served_by_time", "at"),
+)

@@ -1,0 +1,81 @@
+"""The few things that SQLite and PostgreSQL spell differently."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import orjson
+from sqlalchemy import Boolean, ColumnElement, Connection, Dialect, Table, bindparam
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.sql.functions import FunctionElement
+from sqlalchemy.types import NullType, TypeDecorator
+
+
+class _List(TypeDecorator[Sequence[Any]]):
+    impl = NullType
+    cache_ok = True
+
+    def process_bind_param(self, value: Sequence[Any] | None, dialect: Dialect) -> Any:
+        values = list(value or ())
+        return orjson.dumps(values).decode() if dialect.name == "sqlite" else values
+
+
+class _Among(FunctionElement[bool]):
+    type = Boolean()
+    inherit_cache = True
+    _is_implicitly_boolean = True  # or SQLite would be sent `(…) = 1`, and use no index
+
+
+class _AmongPairs(_Among):
+    inherit_cache = True
+
+
+def among(column: ColumnElement[Any], name: str) -> ColumnElement[bool]:
+    """`column IN :name`, for a Python list of any length: one parameter, so one cached statement."""
+    return _Among(column, bindparam(name, type_=_List()))
+
+
+def among_pairs(first: ColumnElement[int], second: ColumnElement[int], name: str) -> ColumnElement[bool]:
+    """Like `among`, for pairs packed as `first << 32 | second`."""
+    return _AmongPairs(first, second, bindparam(name, type_=_List()))
+
+
+@compiles(_Among)
+def _among(element: _Among, compiler: SQLCompiler, **options: Any) -> str:
+    column, values = (compiler.process(clause, **options) for clause in element.clauses)
+    if compiler.dialect.name == "sqlite":
+        return f"{column} IN (SELECT value FROM json_each({values}))"
+    return f"{column} = ANY({values})"
+
+
+@compiles(_AmongPairs)
+def _among_pairs(element: _AmongPairs, compiler: SQLCompiler, **options: Any) -> str:
+    first, second, values = (compiler.process(clause, **options) for clause in element.clauses)
+    if compiler.dialect.name == "sqlite":
+        # The casts give both columns an affinity, without which SQLite seeks by the first alone.
+        parts = "CAST(value >> 32 AS INTEGER), CAST(value & 4294967295 AS INTEGER)"
+        return f"({first}, {second}) IN (SELECT {parts} FROM json_each({values}))"
+    parts = "(value >> 32)::int, (value & 4294967295)::int"
+    return f"({first}, {second}) IN (SELECT {parts} FROM unnest({values}::bigint[]) AS value)"
+
+
+def upsert(connection: Connection, table: Table) -> sqlite.Insert | postgresql.Insert:
+    """An INSERT that has `on_conflict_do_nothing` and `on_conflict_do_update`."""
+    return sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
+
+
+def insert_rows(
+    connection: Connection, table: Table, columns: Sequence[str], rows: Sequence[Sequence[Any]]
+) -> None:
+    """Insert tuples by the engine's fastest way, which on PostgreSQL is COPY."""
+    if not rows:
+        return
+    target = f"{table.name} ({', '.join(columns)})"
+    if connection.dialect.name == "sqlite":
+        connection.exec_driver_sql(f"INSERT INTO {target} VALUES ({', '.join('?' * len(columns))})", rows)  # pyright: ignore[reportArgumentType]
+        return
+    driver: Any = connection.connection.driver_connection
+    with driver.cursor() as cursor, cursor.copy(f"COPY {target} FROM STDIN") as copy:
+        for row in rows:
+            copy.write_row(row)

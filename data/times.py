@@ -1,0 +1,59 @@
+"""Inside, a time is whole milliseconds since 1970, UTC."""
+
+import re
+import time
+from datetime import UTC, datetime, timedelta
+
+SECOND = 1000
+MINUTE = 60 * SECOND
+HOUR = 60 * MINUTE
+DAY = 24 * HOUR
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MILLISECOND = timedelta(milliseconds=1)
+_NUMBER = re.compile(r"[0-9]{1,16}(\.[0-9]+)?")
+_LAST = 253_402_300_799_999  # the end of the year 9999
+
+
+class Millis(int):
+    """A time that is already in milliseconds, however small, so its unit needs no guess."""
+
+    __slots__ = ()
+
+
+BEGINNING = Millis(-1)
+"""Older than every event: the time of an imported row that has none."""
+
+
+def wall_clock() -> int:
+    return time.time_ns() // 1_000_000
+
+
+def parse_time(value: object) -> int:
+    """Read RFC 3339, epoch seconds, or epoch milliseconds from 10^11 up."""
+    if isinstance(value, Millis):
+        return int(value)
+    if isinstance(value, str):
+        try:
+            value = float(value) if _NUMBER.fullmatch(value) else datetime.fromisoformat(value.upper())
+        except ValueError:
+            raise ValueError(
+                f"{value[:40]!r} is not a time; use RFC 3339 (2026-06-28T10:00:00Z) or epoch seconds"
+            ) from None
+    if isinstance(value, datetime):
+        if value.tzinfo is None:
+            raise ValueError(f"{value.isoformat()} has no time zone; add Z or an offset such as +02:00")
+        millis = (value - _EPOCH) // _MILLISECOND
+    elif isinstance(value, int | float) and not isinstance(value, bool):
+        millis = value if value >= 10**11 else value * 1000
+    else:
+        raise ValueError("a time is an RFC 3339 string, or epoch seconds or milliseconds")
+    if not 0 <= millis <= _LAST:
+        raise ValueError("the time is not between 1970 and 9999; epoch times are seconds or milliseconds")
+    return round(millis)
+
+
+def format_time(millis: int) -> str:
+    """RFC 3339 in UTC, with a fraction only where there is one."""
+    moment = _EPOCH + millis * _MILLISECOND
+    return moment.isoformat(timespec="milliseconds" if millis % 1000 else "seconds")[:-6] + "Z"

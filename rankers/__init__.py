@@ -1,0 +1,1 @@
+"""What a viewer gets, and in which order."""

@@ -1,0 +1,1 @@
+"""The HTTP API, its background work and the console."""
