@@ -16,7 +16,7 @@ from ..errors import FeedloomError, describe
 from .delivery import Fanout
 from .ranking import ForYou, LiveState, Plugins, Rules, Text
 from .section import Section
-from .serving import Auth
+from .serving import Auth, Experiments, Limits, Retention, Server
 from .training import Training
 
 _PREFIX = "FEEDLOOM_"
@@ -45,6 +45,11 @@ class Settings(Section):
     plugins: Plugins = Plugins()
     training: Training = Training()
     auth: Auth = Auth()
+    limits: Limits = Limits()
+    server: Server = Server()
+    retention: Retention = Retention()
+    experiments: Experiments = Field(default={})
+    """Online experiments: a table `[experiments.NAME.VARIANT]` for each variant."""
 
     @field_validator("actions")
     @classmethod

@@ -24,3 +24,31 @@ served = Table(
     Index("served_by_viewer", "viewer", "at"),
     Index("served_by_time", "at"),
 )
+
+keys = Table(
+    "keys",
+    metadata,
+    Column("id", Text, primary_key=True),  # the key's first characters, which are no secret
+    Column("digest", Text, nullable=False, unique=True),  # SHA-256 of the whole key
+    Column("scope", Text, nullable=False),
+    Column("name", Text),
+    Column("created_at", BigInteger, nullable=False),
+    Column("revoked_at", BigInteger),
+)
+
+# The latest report of each experiment.
+reports = Table(
+    "reports",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("created_at", BigInteger, nullable=False),
+    Column("report", Text, nullable=False),  # JSON
+)
+
+# Periodic work that one process does for all. Whoever moves `due_at` on has the turn.
+chores = Table(
+    "chores",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("due_at", BigInteger, nullable=False),  # by the wall clock
+)
