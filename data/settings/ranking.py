@@ -19,6 +19,8 @@ class ForYou(Section):
     """Posts retrieved for a scroll."""
     heavy_candidates: PositiveInt = 200
     """Posts in a ranked batch: what the light ranker passes to the heavy one."""
+    indexed_posts: PositiveInt = 250_000
+    """Posts in the FAISS index. Past it, the window's most recently written or engaged with."""
     per_author: PositiveInt = 10
     """The most posts that one followee adds to the in-network sources."""
 

@@ -18,7 +18,7 @@ _BY_PUBLIC_ID: dict[Table, Select[Any]] = {
 def find(
     connection: Connection, table: Table, public_ids: Collection[str], erasure_keys: str = ""
 ) -> dict[str, Row[Any]]:
-    """The rows of `users` or `posts` with these ids. With the head's keys, erased ids find their tombstones."""
+    """The rows of `users` or `posts` with these ids. Given the head's keys, erased ids find theirs too."""
     if not public_ids:
         return {}
     found = {row[1]: row for row in connection.execute(_BY_PUBLIC_ID[table], {"ids": public_ids})}

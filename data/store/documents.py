@@ -196,7 +196,7 @@ class Documents:
         return _merged([*versions, (entry, body)]) != _merged(versions)
 
     def _separate_snowflakes(self) -> None:
-        """Posts of one instant whose numbers are 2^20 apart collide; the later takes the next millisecond's."""
+        """Posts of one instant whose numbers are 2^20 apart collide; the later moves a millisecond on."""
         rows, used = self.arrived if self.batch.post_count > ids.SEQUENCE_MASK else [], set()
         while rows:
             used.update(self.batch.connection.scalars(_TAKEN, {"ids": [row.snowflake for row in rows]}))

@@ -41,7 +41,8 @@ def erase(batch: Batch, user_id: str, entry: Entry) -> bool:
         and_(_log.target == user, _log.kind.between(Kind.FOLLOW, Kind.MUTE)),
         and_(_log.target.in_(own_posts), _log.kind <= Kind.DELETE),
     )
-    connection.execute(delete(core.bodies).where(core.bodies.c.seq.in_(select(_log.seq).where(theirs))))
+    for table in (core.bodies, core.vectors):
+        connection.execute(delete(table).where(table.c.seq.in_(select(_log.seq).where(theirs))))
     connection.execute(delete(core.log).where(theirs))
     connection.execute(delete(core.relations).where(_relations.actor == user))
     connection.execute(delete(core.relations).where(_relations.target == user, _relations.kind <= Kind.MUTE))

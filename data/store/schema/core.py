@@ -7,6 +7,7 @@ from sqlalchemy import (
     Double,
     Index,
     Integer,
+    LargeBinary,
     MetaData,
     SmallInteger,
     Table,
@@ -133,4 +134,13 @@ relations = Table(
     Column("word", Text),  # case-folded
     Index("relations_by_target", "target", "kind", "actor"),
     sqlite_with_rowid=False,
+)
+
+# A cache of the transformer's vectors, by the entry that last changed the post's content.
+vectors = Table(
+    "vectors",
+    metadata,
+    Column("seq", BigInteger, primary_key=True, autoincrement=False),
+    Column("model", Text, primary_key=True),
+    Column("vector", LargeBinary, nullable=False),  # little-endian float16
 )

@@ -1,0 +1,383 @@
+"""Every feature, defined once. Training, serving and docs/features.md all derive from this list."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from inspect import getdoc
+
+import numpy as np
+
+from ..data.actions import PASSIVE
+from ..data.times import DAY, HOUR, MINUTE
+from .pairs import CATEGORY_TOKENS, TAG_TOKENS, Match, Pairs, row_sums
+from .state import State
+from .tables import DECAY, HALF_LIVES, Flag
+
+SCHEMA = 1
+"""Bundles record this. A released feature never changes its meaning: add a new name instead."""
+
+_PRIOR = 3.0  # a lift takes about this many occurrences to move
+_KINDS = {"reply": Flag.REPLY, "quote": Flag.QUOTE, "media": Flag.MEDIA}
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A number for each pair. A family has one for each member, named `family:member`."""
+
+    name: str
+    description: str
+    compute: Callable[..., np.ndarray]
+    members: Callable[[State], Iterable[str]] | None = None
+
+
+BUILT_IN: list[Feature] = []
+
+
+def _feature(members: Callable[[State], Iterable[str]] | None = None) -> Callable[..., Feature]:
+    def define(compute: Callable[..., np.ndarray]) -> Feature:
+        BUILT_IN.append(Feature(compute.__name__, getdoc(compute) or "", compute, members))
+        return BUILT_IN[-1]
+
+    return define
+
+
+def _actions(state: State) -> list[str]:
+    return [name for name in state.actions if name not in PASSIVE]
+
+
+def _log_hours(millis: np.ndarray) -> np.ndarray:
+    return np.log(np.clip(millis, 0, 3650 * DAY) / HOUR + 0.02)
+
+
+def _lift(state: State, counts: np.ndarray, action: str) -> np.ndarray:
+    """Occurrences over those expected from the impressions, smoothed. With no impressions, a log count."""
+    index, seen = state.actions.index(action), state.totals[state.seen]
+    expected = counts[:, state.seen] * (min(state.totals[index] / seen, 1) if seen > 0 else 0)
+    return np.log((counts[:, index] + _PRIOR) / (expected + _PRIOR))
+
+
+def _taste(pairs: Pairs, same: tuple[Match, np.ndarray], part: slice, done: np.ndarray) -> np.ndarray:
+    """How much more often than is usual for them the viewer did this to posts with these tokens."""
+    in_history, shown = same
+    rate = np.minimum(done.sum(1) / np.maximum((pairs.viewers.impressions > 0).sum(1), 1), 1)
+    lifts = np.log((in_history(done) + 1) / (shown * rate[pairs.viewer, None].astype(np.float32) + 1))
+    return row_sums(lifts) / np.maximum(row_sums(pairs.tokens[:, part] > 0), 1)
+
+
+def _likeness(pairs: Pairs, weights: np.ndarray) -> np.ndarray:
+    """The weighted mean TF-IDF cosine between a post and the history."""
+    if not weights.any():
+        return np.zeros(len(pairs))
+    shares = weights / np.maximum(weights.sum(1, keepdims=True), 1e-9)
+    return row_sums(pairs.same_words(pairs.history_word_weights * shares[..., None]) * pairs.word_weights)
+
+
+def _closeness(pairs: Pairs, weights: np.ndarray) -> np.ndarray:
+    """The cosine between a post's embedding and the weighted mean of the history's."""
+    embedding = pairs.posts.embedding
+    if not embedding.shape[1]:
+        return np.zeros(len(pairs))
+    profile = np.einsum(
+        "vh,vhd->vd", weights.astype(np.float32), embedding[pairs.viewers.history].astype(np.float32)
+    )
+    profile /= np.linalg.norm(profile, axis=1, keepdims=True) + 1e-9
+    return np.einsum("nd,nd->n", embedding[pairs.rows].astype(np.float32), profile[pairs.viewer])
+
+
+def _last_visit(pairs: Pairs) -> np.ndarray:
+    viewers = pairs.viewers
+    earlier = viewers.history_at * (viewers.history_at < viewers.now[:, None] - 30 * MINUTE)
+    return earlier.max(1)[pairs.viewer]
+
+
+def _number(values: np.ndarray, rows: np.ndarray, names: list[str], name: str) -> np.ndarray:
+    return values[rows, names.index(name)] if name in names else np.zeros(len(rows))
+
+
+# The post
+
+
+@_feature()
+def age(pairs: Pairs) -> np.ndarray:
+    """Hours since the post was written (log)."""
+    return _log_hours(pairs.now - pairs.created)
+
+
+@_feature()
+def idle(pairs: Pairs) -> np.ndarray:
+    """Hours since it was written or last gained an engager (log)."""
+    return _log_hours(pairs.now - np.maximum(pairs.created, pairs.posts.engaged_at[pairs.rows]))
+
+
+@_feature()
+def engagers(pairs: Pairs) -> np.ndarray:
+    """Users who engaged with it (log)."""
+    return np.log1p(pairs.posts.engaged[pairs.rows])
+
+
+@_feature(lambda _: HALF_LIVES)
+def heat(pairs: Pairs, half_life: str) -> np.ndarray:
+    """The same, decayed with each half-life: its velocity (log)."""
+    index = list(HALF_LIVES).index(half_life)
+    return np.log1p(np.exp((pairs.posts.heat[pairs.rows, index] - pairs.now * DECAY[index]).clip(-50, 20)))
+
+
+@_feature()
+def impressions(pairs: Pairs) -> np.ndarray:
+    """Users who saw it (log)."""
+    return np.log1p(pairs.counts[:, pairs.state.seen])
+
+
+@_feature(_actions)
+def post_lift(pairs: Pairs, action: str) -> np.ndarray:
+    """Its smoothed rate of each action, over the site's (log)."""
+    return _lift(pairs.state, pairs.counts, action)
+
+
+@_feature()
+def post_dwell(pairs: Pairs) -> np.ndarray:
+    """The mean of users' log seconds on it, smoothed."""
+    return (pairs.posts.dwell[pairs.rows] + 2 * _PRIOR) / (pairs.counts[:, pairs.state.dwell] + _PRIOR)
+
+
+@_feature(lambda _: _KINDS)
+def content_type(pairs: Pairs, kind: str) -> np.ndarray:
+    """Whether it is a reply, is a quote, or has media."""
+    return pairs.flags & _KINDS[kind] > 0
+
+
+@_feature()
+def length(pairs: Pairs) -> np.ndarray:
+    """Characters of text (log)."""
+    return np.log1p(pairs.posts.length[pairs.rows])
+
+
+@_feature(lambda state: state.post_numbers)
+def post_attribute(pairs: Pairs, name: str) -> np.ndarray:
+    """Each of its numeric attributes (log)."""
+    return _number(pairs.posts.numbers, pairs.rows, pairs.state.post_numbers, name)
+
+
+# Its author
+
+
+@_feature()
+def author_followers(pairs: Pairs) -> np.ndarray:
+    """The author's followers (log)."""
+    return np.log1p(pairs.users.followers[pairs.author_rows].clip(min=0))
+
+
+@_feature()
+def author_posts(pairs: Pairs) -> np.ndarray:
+    """The author's posts (log)."""
+    return np.log1p(pairs.users.posted[pairs.author_rows])
+
+
+@_feature()
+def author_activity(pairs: Pairs) -> np.ndarray:
+    """Posts that the author engaged with (log)."""
+    return np.log1p(pairs.users.engaged[pairs.author_rows])
+
+
+@_feature(_actions)
+def author_lift(pairs: Pairs, action: str) -> np.ndarray:
+    """The smoothed rate of each action on the author's posts, over the site's (log)."""
+    return _lift(pairs.state, pairs.author_counts, action)
+
+
+# The viewer
+
+
+@_feature()
+def viewer_activity(pairs: Pairs) -> np.ndarray:
+    """Posts that the viewer engaged with (log)."""
+    return np.log1p(pairs.users.engaged[pairs.viewers.rows])[pairs.viewer]
+
+
+@_feature(_actions)
+def viewer_lift(pairs: Pairs, action: str) -> np.ndarray:
+    """The viewer's smoothed rate of each action, over the site's (log)."""
+    return _lift(pairs.state, pairs.users.did[pairs.viewers.rows].clip(min=0), action)[pairs.viewer]
+
+
+@_feature()
+def away(pairs: Pairs) -> np.ndarray:
+    """Hours since the viewer last did anything (log)."""
+    return _log_hours(pairs.viewers.now - pairs.users.active_at[pairs.viewers.rows])[pairs.viewer]
+
+
+@_feature()
+def since_visit(pairs: Pairs) -> np.ndarray:
+    """Hours since their last visit: their last engagement over 30 minutes ago (log)."""
+    return _log_hours(pairs.now - _last_visit(pairs))
+
+
+@_feature()
+def taste_for_age(pairs: Pairs) -> np.ndarray:
+    """The mean log age of posts when they engaged with them."""
+    viewers = pairs.viewers
+    ages = _log_hours(viewers.history_at - pairs.posts.created[viewers.history])
+    return (((ages * viewers.liked).sum(1) + 1) / (viewers.liked.sum(1) + 1))[pairs.viewer]
+
+
+@_feature()
+def taste_for_crowds(pairs: Pairs) -> np.ndarray:
+    """The mean log number of users who engaged with a post before they did."""
+    rows = pairs.viewers.rows
+    return ((pairs.users.crowd[rows] + 1) / (pairs.users.engaged[rows] + 1))[pairs.viewer]
+
+
+@_feature(lambda state: state.user_numbers)
+def viewer_attribute(pairs: Pairs, name: str) -> np.ndarray:
+    """Each of their numeric attributes (log)."""
+    return _number(pairs.users.numbers, pairs.viewers.rows, pairs.state.user_numbers, name)[pairs.viewer]
+
+
+@_feature(lambda _: ())  # its members are the surfaces in the training rows
+def surface(pairs: Pairs, name: str) -> np.ndarray:
+    """Whether the request is for each surface."""
+    return np.array([each == name for each in pairs.viewers.surfaces])[pairs.viewer]
+
+
+# The viewer and the post
+
+
+@_feature()
+def followed(pairs: Pairs) -> np.ndarray:
+    """Whether the viewer follows the author."""
+    return pairs.followed
+
+
+@_feature()
+def author_affinity(pairs: Pairs) -> np.ndarray:
+    """Their recent engagements with the author's posts (log)."""
+    return np.log1p(pairs.same_author(pairs.viewers.liked))
+
+
+@_feature()
+def author_exposure(pairs: Pairs) -> np.ndarray:
+    """Their recent impressions of the author's posts (log)."""
+    return np.log1p(pairs.match(pairs.posts.author[pairs.viewers.impressions], pairs.author)())
+
+
+@_feature()
+def author_rejections(pairs: Pairs) -> np.ndarray:
+    """Their recent rejections of the author's posts (log)."""
+    return np.log1p(pairs.same_author(pairs.viewers.rejected))
+
+
+@_feature()
+def age_at_visit(pairs: Pairs) -> np.ndarray:
+    """The post's age in hours when they last did anything; negative if it is newer (log)."""
+    return np.arcsinh(
+        (pairs.users.active_at[pairs.viewers.rows][pairs.viewer] - pairs.created).clip(-DAY * 30) / HOUR * 4
+    )
+
+
+@_feature()
+def social_proof(pairs: Pairs) -> np.ndarray:
+    """Their followees among its latest engagers (log)."""
+    return np.log1p(row_sums(pairs.match(pairs.viewers.followees, pairs.engagers)()))
+
+
+@_feature()
+def co_engagement(pairs: Pairs) -> np.ndarray:
+    """How much its latest engagers engage with what the viewer does (log)."""
+    peers, weights = pairs.viewers.peers
+    return np.log1p(row_sums(pairs.match(peers, pairs.engagers)(weights)))
+
+
+@_feature()
+def tag_affinity(pairs: Pairs) -> np.ndarray:
+    """Their engagement with its tags, over what their impressions would lead one to expect (log)."""
+    return _taste(pairs, pairs.same_tags, TAG_TOKENS, pairs.viewers.liked)
+
+
+@_feature()
+def tag_rejections(pairs: Pairs) -> np.ndarray:
+    """Their recent rejections of posts with its tags (log)."""
+    return np.log1p(row_sums(pairs.same_tags[0](pairs.viewers.rejected)))
+
+
+@_feature()
+def attribute_affinity(pairs: Pairs) -> np.ndarray:
+    """As `tag_affinity`, for its attributes; numbers count by their magnitude."""
+    return _taste(pairs, pairs.same_categories, CATEGORY_TOKENS, pairs.viewers.liked)
+
+
+@_feature()
+def interest_match(pairs: Pairs) -> np.ndarray:
+    """Their declared interests and attributes among its words, tags and attributes (log)."""
+    traits = pairs.users.traits[pairs.viewers.rows]
+    return (
+        np.log1p(row_sums(pairs.match(traits, pairs.tokens[:, :-2])()))
+        if traits.any()
+        else np.zeros(len(pairs))
+    )
+
+
+@_feature()
+def like_history(pairs: Pairs) -> np.ndarray:
+    """Its words' likeness to the posts that they engaged with (root of a TF-IDF cosine)."""
+    return np.sqrt(_likeness(pairs, pairs.viewers.liked))
+
+
+@_feature()
+def like_recent(pairs: Pairs) -> np.ndarray:
+    """The same, favouring the latest."""
+    return np.sqrt(_likeness(pairs, pairs.viewers.recent_likes))
+
+
+@_feature()
+def like_rejected(pairs: Pairs) -> np.ndarray:
+    """The same, for the posts that they rejected."""
+    return np.sqrt(_likeness(pairs, pairs.viewers.rejected))
+
+
+@_feature()
+def near_history(pairs: Pairs) -> np.ndarray:
+    """Its embedding's cosine with the mean of those that they engaged with."""
+    return _closeness(pairs, pairs.viewers.liked)
+
+
+@_feature()
+def near_rejected(pairs: Pairs) -> np.ndarray:
+    """The same, for the posts that they rejected."""
+    return _closeness(pairs, pairs.viewers.rejected)
+
+
+class Features:
+    """The built-in features and an app's own, by name."""
+
+    def __init__(self, extra: Sequence[Feature] = ()) -> None:
+        self._by_name = {feature.name: feature for feature in (*BUILT_IN, *extra)}
+
+    def names(self, state: State, surfaces: Iterable[str] = ()) -> list[str]:
+        """Every column that this state can give."""
+        names = []
+        for name, feature in self._by_name.items():
+            names += [f"{name}:{member}" for member in feature.members(state)] if feature.members else [name]
+        return names + [f"surface:{name}" for name in surfaces]
+
+    def unknown(self, names: Iterable[str], actions: Iterable[str]) -> list[str]:
+        """Those that cannot be computed under these declared actions."""
+        return [
+            name
+            for name in names
+            for family, _, member in [name.partition(":")]
+            if family not in self._by_name
+            or (self._by_name[family].members is _actions and member not in actions)
+        ]
+
+    def column(self, pairs: Pairs, name: str) -> np.ndarray:
+        if name not in pairs.computed:
+            family, colon, member = name.partition(":")
+            compute = self._by_name[family].compute
+            pairs.computed[name] = np.asarray(compute(pairs, member) if colon else compute(pairs), np.float32)
+        return pairs.computed[name]
+
+    def matrix(self, pairs: Pairs, names: Sequence[str]) -> np.ndarray:
+        return (
+            np.array([self.column(pairs, name) for name in names], np.float32)
+            .reshape(len(names), len(pairs))
+            .T
+        )

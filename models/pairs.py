@@ -1,0 +1,217 @@
+"""Viewers and posts, side by side: what features, sources and the networks read from the state."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from ..data.times import HOUR, SECOND
+from .state import State
+from .tables import CATEGORIES, TAGS, WORDS
+
+ATTENDED = 48
+"""How many of a viewer's latest actions the networks see."""
+
+WORD_TOKENS = slice(0, WORDS)
+TAG_TOKENS = slice(WORDS, WORDS + TAGS)
+CATEGORY_TOKENS = slice(WORDS + TAGS, WORDS + TAGS + CATEGORIES)
+
+
+class Viewers:
+    """V viewers, each at their own time and surface. A request has one; training takes many at once."""
+
+    def __init__(
+        self, state: State, numbers: Sequence[int], now: Sequence[int], surfaces: Sequence[str | None]
+    ) -> None:
+        self.state = state
+        self.numbers, self.now, self.surfaces = np.asarray(numbers), np.asarray(now), list(surfaces)
+        users = state.users
+        self.rows = users.rows(self.numbers)
+
+        # V × H, latest first. An entry that is undone, or whose post has left the state, is blank.
+        length = int(np.clip(users.acted[self.rows].max(), ATTENDED, users.history.shape[1]))
+        slots = (
+            self.rows[:, None],
+            (users.acted[self.rows, None] - 1 - np.arange(length)) % users.history.shape[1],
+        )
+        codes = users.history_action[slots]
+        self.history = state.posts.rows(users.history[slots]) * (codes > 0)
+        self.history_action = np.where(self.history > 0, codes - 1, -1)
+        self.history_at = users.history_at[slots].astype(np.int64) * SECOND
+        self.history_hours = np.maximum(self.now[:, None] - self.history_at, 0) / HOUR
+        self.liked = state.engagements[self.history_action] & (self.history > 0)
+        self.rejected = state.rejections[self.history_action] & (self.history > 0)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @cached_property
+    def impressions(self) -> np.ndarray:
+        return self.state.posts.rows(self.state.users.impressions[self.rows])
+
+    @cached_property
+    def recent_likes(self) -> np.ndarray:
+        """`liked`, halved every 16 entries back."""
+        return self.liked * 0.5 ** (np.arange(self.liked.shape[1]) / 16)
+
+    @cached_property
+    def followees(self) -> np.ndarray:
+        """Padded with 0."""
+        each = [self.state.followees(viewer) for viewer in self.numbers.tolist()]
+        padded = np.zeros((len(each), max(1, *map(len, each))), np.int32)
+        for row, followees in zip(padded, each, strict=True):
+            row[: len(followees)] = followees
+        return padded
+
+    @cached_property
+    def peers(self) -> tuple[np.ndarray, np.ndarray]:
+        """Those who engaged with the same posts, with repeats, and a weight that favours niche agreement."""
+        state = self.state
+        peers = state.posts.engagers[self.history]
+        peers[peers == self.numbers[:, None, None]] = 0
+        by_post = self.liked / np.sqrt(1 + state.posts.engaged[self.history])
+        by_peer = np.sqrt(1 + state.users.engaged[state.users.rows(peers)])
+        return peers, by_post[..., None] / by_peer
+
+
+class Match:
+    """Finds each pair's queries among its viewer's keys. 0 matches nothing."""
+
+    def __init__(self, keys: np.ndarray, queries: np.ndarray, viewer: np.ndarray) -> None:
+        self._shape = keys.shape
+        if len(keys) == 1 and (size := int(max(keys.max(), queries.max(initial=0))) + 1) <= 1 << 21:
+            slots = np.zeros(size, np.int32)  # one viewer: a direct table beats a search
+            slots[keys.ravel()] = np.arange(1, keys.size + 1)
+            slots[0] = 0
+            self._keys, self._found = slots[keys.ravel()], slots.take(queries)
+            return
+        owned = keys.reshape(len(keys), -1) + (np.arange(len(keys))[:, None] << 32)
+        distinct, self._keys = np.unique(
+            np.append(0, owned * (keys.reshape(owned.shape) > 0)), return_inverse=True
+        )
+        self._keys = self._keys[1:]
+        wanted = (queries.T + (viewer << 32)).T
+        nearest = np.searchsorted(distinct, wanted).clip(max=len(distinct) - 1)
+        self._found = nearest * (distinct[nearest] == wanted)
+
+    def __call__(self, weights: np.ndarray | float = 1.0) -> np.ndarray:
+        """For each query, the total weight of the keys equal to it."""
+        weights = np.asarray(weights)
+        spread = np.broadcast_to(
+            weights.reshape(weights.shape + (1,) * (len(self._shape) - weights.ndim)), self._shape
+        )
+        totals = np.bincount(self._keys, spread.ravel()).astype(np.float32)
+        totals[0] = 0
+        return totals.take(self._found)
+
+
+class Pairs:
+    """N posts, each for one of the viewers. Attributes are columns of N, computed once on first use."""
+
+    def __init__(self, viewers: Viewers, rows: np.ndarray, viewer: np.ndarray | None = None) -> None:
+        self.viewers, self.state, self.posts, self.users = (
+            viewers,
+            viewers.state,
+            viewers.state.posts,
+            viewers.state.users,
+        )
+        self.rows = rows
+        """Each post's row in `posts`."""
+        self.viewer = np.zeros(len(rows), np.int64) if viewer is None else viewer.astype(np.int64)
+        """Each viewer's index in `viewers`."""
+        self.computed: dict[str, np.ndarray] = {}
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, indices: np.ndarray) -> "Pairs":
+        """Some of the pairs, with the features computed so far."""
+        taken = Pairs(self.viewers, self.rows[indices], self.viewer[indices])
+        taken.computed = {name: column[indices] for name, column in self.computed.items()}
+        return taken
+
+    def match(self, keys: np.ndarray, queries: np.ndarray) -> Match:
+        return Match(keys, queries, self.viewer)
+
+    @cached_property
+    def now(self) -> np.ndarray:
+        return self.viewers.now[self.viewer]
+
+    @cached_property
+    def created(self) -> np.ndarray:
+        return self.posts.created[self.rows]
+
+    @cached_property
+    def flags(self) -> np.ndarray:
+        return self.posts.flags[self.rows]
+
+    @cached_property
+    def author(self) -> np.ndarray:
+        return self.posts.author[self.rows]
+
+    @cached_property
+    def author_rows(self) -> np.ndarray:
+        return self.users.rows(self.author)
+
+    @cached_property
+    def followed(self) -> np.ndarray:
+        return self.match(self.viewers.followees, self.author)() > 0
+
+    @cached_property
+    def tokens(self) -> np.ndarray:
+        return self.posts.tokens.take(self.rows, axis=0)
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        return self.posts.counts.take(self.rows, axis=0).clip(min=0)
+
+    @cached_property
+    def author_counts(self) -> np.ndarray:
+        return self.users.got.take(self.author_rows, axis=0).clip(min=0)
+
+    @cached_property
+    def engagers(self) -> np.ndarray:
+        return self.posts.engagers.take(self.rows, axis=0)
+
+    @cached_property
+    def same_author(self) -> Match:
+        return self.match(self.posts.author[self.viewers.history], self.author)
+
+    @cached_property
+    def same_words(self) -> Match:
+        return self._same(self.viewers.history, WORD_TOKENS)
+
+    @cached_property
+    def word_weights(self) -> np.ndarray:
+        return word_weights(self.state, self.tokens[:, WORD_TOKENS])
+
+    @cached_property
+    def history_word_weights(self) -> np.ndarray:
+        return word_weights(self.state, self.posts.tokens[self.viewers.history, WORD_TOKENS])
+
+    @cached_property
+    def same_tags(self) -> tuple[Match, np.ndarray]:
+        """Matches in the history, and how often each tag was among the impressions."""
+        return self._same(self.viewers.history, TAG_TOKENS), self._same(
+            self.viewers.impressions, TAG_TOKENS
+        )()
+
+    @cached_property
+    def same_categories(self) -> tuple[Match, np.ndarray]:
+        history, impressions = self.viewers.history, self.viewers.impressions
+        return self._same(history, CATEGORY_TOKENS), self._same(impressions, CATEGORY_TOKENS)()
+
+    def _same(self, rows: np.ndarray, part: slice) -> Match:
+        return self.match(self.posts.tokens[rows, part], self.tokens[:, part])
+
+
+def row_sums(values: np.ndarray) -> np.ndarray:
+    """`sum(-1)`, which NumPy is slow at for short rows."""
+    return np.einsum("...i->...", values.astype(np.float32, copy=False))
+
+
+def word_weights(state: State, words: np.ndarray) -> np.ndarray:
+    """Each word's inverse document frequency, scaled so that a post's have unit length."""
+    counts = state.word_counts.take(words).astype(np.float32)
+    rarity = np.log(np.float32(state.word_counts[0] + 1) / (counts + 1))  # 0 for padding
+    return rarity / np.sqrt(row_sums(rarity * rarity) + np.float32(1e-6))[..., None]
