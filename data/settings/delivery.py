@@ -1,6 +1,8 @@
 """Settings of the write path."""
 
-from pydantic import PositiveInt
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, SecretStr, model_validator
 
 from .section import Section
 
@@ -8,5 +10,32 @@ from .section import Section
 class Fanout(Section):
     celebrity_threshold: PositiveInt = 10_000
     """Authors with more followers than this are merged on read, not pushed."""
-    timeline_cap: PositiveInt = 800
+    timeline_cap: Annotated[int, Field(gt=0, le=100_000)] = 800
     """The most entries in a timeline. Older ones are read from SQL."""
+    active_days: Annotated[float, Field(gt=0, le=3650)] = 7
+    """A timeline expires this long after its last read, and is no longer written to."""
+    chunk_size: PositiveInt = 2000
+    """An author with more followers is pushed in ranges of this many, on a lane of their own."""
+    author_writes_per_second: PositiveInt = 50_000
+    """The pace at which one author's ranges are released to the workers."""
+    rebuilds_per_second: PositiveInt = 500
+    """The most timelines rebuilt in a second, by all processes. Other readers get just their page from
+    SQL."""
+    retry_seconds: PositiveFloat = 5
+    """How long a job may stay with a silent worker before another takes it over."""
+    redis_timeout_ms: PositiveInt = 250
+    """How long a request waits for Redis before it turns to SQL."""
+    redis_memory_mb: PositiveInt = 1024
+    """The memory limit of the private Redis. Past it the timelines read least recently make way."""
+    queue: Literal["redis", "kafka"] = "redis"
+    """What carries jobs to the workers: Redis Streams, or Kafka with the `kafka` extra."""
+    kafka_brokers: str | None = None
+    """Kafka's bootstrap servers, as `host:port,host:port`."""
+    kafka_options: dict[str, SecretStr] = Field(default={})
+    """More librdkafka properties, such as `"security.protocol"` and `"sasl.password"`."""
+
+    @model_validator(mode="after")
+    def _knows_its_brokers(self) -> Self:
+        if self.queue == "kafka" and not self.kafka_brokers:
+            raise ValueError('queue = "kafka" needs kafka_brokers, such as "localhost:9092"')
+        return self

@@ -1,16 +1,59 @@
-"""What fan-out has yet to do, and what it has done."""
+"""What fan-out has yet to do, and what it has done. Times here are by the wall clock."""
 
-from sqlalchemy import BigInteger, Column, Integer, Table
+from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, Table, Text
 
 from .core import metadata
+
+LAST_READER = 2**31 - 1
 
 # A row from the commit of a post until its fan-out is done. With no `post`, `author` was erased.
 outbox = Table(
     "outbox",
     metadata,
     Column("seq", BigInteger, primary_key=True, autoincrement=False),
+    # A large author's row is replaced by rows for ranges of readers, which start from 1.
+    Column("first_reader", Integer, primary_key=True, autoincrement=False, server_default="0"),
+    Column("last_reader", Integer, nullable=False, server_default=str(LAST_READER)),
     Column("author", Integer, nullable=False),
     Column("post", Integer),
     Column("snowflake", BigInteger),
-    Column("committed_at", BigInteger, nullable=False),  # by the wall clock
+    Column("committed_at", BigInteger, nullable=False),
+    Column("due_at", BigInteger, server_default="0"),  # when to queue it, or queue it again; null: set aside
+    Column("failures", Integer, nullable=False, server_default="0"),
+    Column("error", Text),
+    Index("outbox_by_author", "author"),
+    Index("outbox_by_due", "due_at", "seq"),
+    sqlite_with_rowid=False,
+)
+
+authors = Table(
+    "authors",
+    metadata,
+    Column("author", Integer, primary_key=True, autoincrement=False),
+    Column("pulled", Boolean, nullable=False),
+    Column("unpushed_seq", BigInteger, nullable=False),  # their last post that no timeline was sent
+    Column("followers", Integer, nullable=False),  # counted only to one past the threshold
+    Column("active_share", Double, nullable=False),  # of followers, who had a timeline at the last push
+    Column("daily_posts", Double, nullable=False),  # a count that decays, as of `posted_at`
+    Column("posted_at", BigInteger, nullable=False),
+    Column("busy_until", BigInteger, nullable=False),  # when their last range is due
+    Column("posts", BigInteger, nullable=False),
+    Column("writes", BigInteger, nullable=False),
+)
+
+# What each bucket of timelines must have received, by which a stale Redis is found out.
+buckets = Table(
+    "buckets",
+    metadata,
+    Column("bucket", Integer, primary_key=True, autoincrement=False),
+    Column("stamp", BigInteger, nullable=False),  # of the last write whose outbox rows are gone
+    Column("misses", BigInteger, nullable=False),  # raised when posts are given up without that write
+)
+
+# The generation and threshold for which imported authors were last sorted into pushed and pulled.
+census = Table(
+    "census",
+    metadata,
+    Column("generation", Integer, primary_key=True, autoincrement=False),
+    Column("threshold", BigInteger, nullable=False),
 )

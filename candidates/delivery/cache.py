@@ -1,0 +1,150 @@
+"""The connection to Redis or Valkey, which may fail at any time without holding anyone up."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, cast
+
+from prometheus_client import Counter
+from redis import Redis, RedisCluster, exceptions
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from ...data.errors import FeedloomError
+from ...data.store.database import Store
+from .private_redis import PrivateRedis, find_server
+
+PAUSE_SECONDS = 1.0
+"""How long a server that failed is left alone."""
+
+_PATIENT_SECONDS = 2.0
+_FAILURES = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
+
+_log = logging.getLogger(__name__)
+_failures = Counter("feedloom_redis_failures", "Calls to Redis that failed or timed out.")
+
+
+class CacheDown(Exception):
+    """Redis failed, failed a moment ago, or is absent."""
+
+
+class Cache:
+    def __init__(self, store: Store) -> None:
+        settings = store.settings
+        self.prefix = f"feedloom:{store.head().home_id}:"
+        self.is_cluster = settings.redis_cluster
+        self._url = settings.redis_url.get_secret_value() if settings.redis_url else None
+        self._timeout = settings.fanout.redis_timeout_ms / 1000
+        self._clients: dict[bool, Redis] = {}
+        self._paused_until: dict[tuple[bool, str], float] = {}
+        self._private: PrivateRedis | None = None
+        self.present = True
+        if self._url:
+            self._check_settings()
+        elif self.is_cluster:
+            raise FeedloomError("redis_cluster is true, so redis_url must name a node of the cluster")
+        elif program := find_server():
+            self._private = PrivateRedis(program, settings.home, settings.fanout.redis_memory_mb)
+            self._private.start()
+            self._private.wait_until_ready()
+        else:
+            self.present = False
+            _log.warning(
+                "No Redis, so timelines are read from SQL, which is slower. Install redis-server or "
+                "valkey-server (apt install redis-server, brew install valkey), or set redis_url."
+            )
+
+    @contextmanager
+    def use(self, key: str | None = None, *, patient: bool = False) -> Iterator[Redis]:
+        """A client. After a failure, calls fail at once for a while, and then one of them tries again.
+
+        With the `key` that the block works on, a failed node of a cluster pauses only its own keys.
+        Background work is `patient`: it waits longer, on connections of its own.
+        """
+        if not self.present:
+            raise CacheDown("there is no Redis")
+        circuit = (patient, self._node(key, patient))
+        if paused_until := self._paused_until.get(circuit):
+            if time.monotonic() < paused_until:
+                raise CacheDown("Redis failed a moment ago")
+            self._paused_until[circuit] = time.monotonic() + PAUSE_SECONDS
+        try:
+            yield self._client(patient)
+        except _FAILURES as error:
+            _failures.inc()
+            self._paused_until[circuit] = time.monotonic() + PAUSE_SECONDS
+            if not paused_until:
+                where = "redis_url" if self._url else "the private server; see redis.log in the home folder"
+                _log.warning("Redis failed (%s), so SQL stands in: %s", where, str(error)[:200])
+            if self._private:
+                with suppress(OSError):
+                    self._private.start()
+            raise CacheDown(type(error).__name__) from error
+        if paused_until and self._paused_until.pop(circuit, None):
+            _log.info("Redis is back")
+
+    def close(self) -> None:
+        for client in self._clients.values():
+            client.close()
+        if self._private:
+            self._private.close()
+
+    def _node(self, key: str | None, patient: bool) -> str:
+        client = self._clients.get(patient)
+        if key and isinstance(client, RedisCluster):
+            with suppress(*_FAILURES):  # no node serves the slot, as the call itself will find
+                return getattr(client.get_node_from_key(key), "name", "")
+        return ""
+
+    def _client(self, patient: bool) -> Redis:
+        if patient not in self._clients:
+            timeout = max(self._timeout, _PATIENT_SECONDS) if patient else self._timeout
+            options: dict[str, Any] = {
+                "socket_timeout": timeout,
+                "socket_connect_timeout": timeout,
+                "protocol": 2,
+                # Once more on a connection that a restart has closed; never after a timeout.
+                "retry": Retry(NoBackoff(), 0 if self.is_cluster else 1, (exceptions.ConnectionError,)),
+            }
+            if self._private:
+                client = Redis(unix_socket_path=str(self._private.path), **options)
+            elif self.is_cluster:
+                client = RedisCluster.from_url(self._url or "", require_full_coverage=False, **options)
+            else:
+                client = Redis.from_url(self._url or "", **options)
+            self._clients.setdefault(patient, cast(Redis, client))
+        return self._clients[patient]
+
+    def _check_settings(self) -> None:
+        """Refuse what waiting cannot mend. Messages quote nothing of the URL, which may hold a password."""
+        try:
+            client = self._client(patient=False)
+            client.ping()
+            if not self.is_cluster and _is_cluster_node(client):
+                raise FeedloomError("redis_url names a node of a Redis Cluster; set redis_cluster = true")
+        except (ValueError, TypeError):
+            raise FeedloomError("redis_url is not a URL such as redis://:password@host:6379/0") from None
+        except _FAILURES as error:
+            cause = error.__cause__ or error
+            if isinstance(cause, exceptions.AuthenticationError):
+                raise FeedloomError("Redis refused the user name or password in redis_url") from None
+            if isinstance(cause, exceptions.ConnectionError | exceptions.TimeoutError | OSError):
+                _log.warning("Redis does not answer at redis_url; SQL stands in until it does")
+            elif self.is_cluster:
+                raise FeedloomError(
+                    "redis_cluster is true, but redis_url names no node of a Redis Cluster; "
+                    "give a node's host and port with no database number, or unset redis_cluster"
+                ) from None
+            else:
+                raise FeedloomError(
+                    "the server at redis_url refused the connection's set-up; "
+                    "check that it is Redis, the database number, and the user's permissions"
+                ) from None
+
+
+def _is_cluster_node(client: Redis) -> bool:
+    try:
+        return bool(cast(dict[str, Any], client.info("cluster")).get("cluster_enabled"))
+    except exceptions.ResponseError:  # some hosts forbid INFO
+        return False

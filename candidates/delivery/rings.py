@@ -1,0 +1,135 @@
+"""Timelines in Redis. Each is one string: a header, then a ring of 8-byte Snowflakes in order of arrival."""
+
+import secrets
+import struct
+from collections.abc import Sequence
+from hashlib import sha1
+from importlib.resources import files
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from redis import Redis
+from redis.exceptions import NoScriptError
+
+from ...data.settings.delivery import Fanout
+from ...data.times import DAY, HOUR
+from ..history import Snowflakes
+from .cache import Cache
+
+CLUSTER_BUCKETS = 64
+PACKED = np.dtype(">i8")
+
+# Capacity, next slot, floor; the bucket's epoch and the version; the log entry at which it was built.
+# While it is being built, that last field holds the builder's claim: a negative random number.
+_HEADER = struct.Struct(">IIq40sq")
+_VERSION = struct.Struct(">qqq")
+
+
+class Run(NamedTuple):
+    """Snowflakes in any order, among which are all those of their source that lie above `floor`."""
+
+    entries: Snowflakes
+    floor: int = -1
+
+    @classmethod
+    def newest(cls, found: Snowflakes, limit: int) -> Self:
+        """From the answer to a query for `limit + 1`, newest first."""
+        return cls(found[:limit], int(found[limit]) if len(found) > limit else -1)
+
+
+class Version(NamedTuple):
+    """What a timeline was built for. A change in any part voids it."""
+
+    generation: int
+    follows_seq: int
+    misses: int
+
+
+class Ring(NamedTuple):
+    run: Run
+    built_seq: int
+
+
+class Claim(NamedTuple):
+    """The right to rebuild a timeline."""
+
+    header: bytes
+
+
+class Rings:
+    """Readers fall into buckets. A bucket's keys share a hash tag, and so a node and a script call."""
+
+    def __init__(self, cache: Cache, settings: Fanout) -> None:
+        self.buckets = CLUSTER_BUCKETS if cache.is_cluster else 1
+        self._cache = cache
+        self._cap = settings.timeline_cap
+        self._lifetime = max(1, round(settings.active_days * DAY))
+        self._rebuilds = -(-settings.rebuilds_per_second // self.buckets)
+        self._script = files(__package__).joinpath("rings.lua").read_bytes()
+        self._digest = sha1(self._script, usedforsecurity=False).hexdigest()
+
+    def key(self, reader: int) -> str:
+        return f"{self._tag(reader % self.buckets)}{reader}"
+
+    def read(self, reader: int, version: Version, stamp: int) -> Ring | Claim | None:
+        """None: someone else is rebuilding it, or too many others are being rebuilt."""
+        tag = self._tag(reader % self.buckets)
+        keys = [f"{tag}mark", f"{tag}{reader}", f"{tag}reads", f"{tag}readers"]
+        blank = _HEADER.pack(self._cap, 0, 0, b"", -1 - secrets.randbits(62))
+        with self._cache.use(tag) as client:
+            outcome, ring = self._call(
+                client, keys, "read", stamp, _VERSION.pack(*version), blank, self._lifetime, self._rebuilds
+            )
+        if outcome != b"hit":
+            return Claim(ring) if outcome == b"build" else None
+        _, _, floor, _, built_seq = _HEADER.unpack_from(ring)
+        entries = np.frombuffer(ring, PACKED, offset=_HEADER.size).astype(np.int64)
+        return Ring(Run(entries, floor or -1), built_seq)
+
+    def finish(self, reader: int, claim: Claim, ring: Ring) -> None:
+        """Store a rebuilt timeline, newest first, along with what was pushed since the claim."""
+        tag, (entries, floor) = self._tag(reader % self.buckets), ring.run
+        identity = _HEADER.unpack(claim.header)[3]
+        header = _HEADER.pack(self._cap, len(entries) % self._cap, max(floor, 0), identity, ring.built_seq)
+        built = header + entries[::-1].astype(PACKED).tobytes()
+        with self._cache.use(tag) as client:
+            self._call(
+                client, [f"{tag}mark", f"{tag}{reader}"], "finish", 0, claim.header, built, self._lifetime
+            )
+
+    def push(
+        self, bucket: int, stamp: int, readers: Sequence[int], entries: Sequence[bytes]
+    ) -> tuple[int, bytes]:
+        """Append to those timelines that exist. Returns the new stamp, and a 1 for each that did."""
+        tag = self._tag(bucket)
+        keys = [f"{tag}mark", *[f"{tag}{reader}" for reader in readers]]
+        with self._cache.use(tag, patient=True) as client:
+            stamp, written = self._call(client, keys, "push", stamp, *entries)
+        return stamp, written
+
+    def drop(self, reader: int) -> None:
+        with self._cache.use(self.key(reader)) as client:
+            client.delete(self.key(reader))
+
+    def usage(self) -> tuple[int, float]:
+        """The readers of up to a day, and their reads a day."""
+        readers, daily_reads = 0, 0.0
+        for tag in map(self._tag, range(self.buckets)):
+            with self._cache.use(tag, patient=True) as client:
+                counts: Any = (
+                    client.get(f"{tag}reads"),
+                    client.pttl(f"{tag}reads"),
+                    client.pfcount(f"{tag}readers"),
+                )
+            readers += counts[2]
+            daily_reads += int(counts[0] or 0) * DAY / max(DAY - counts[1], HOUR)
+        return readers, daily_reads
+
+    def _tag(self, bucket: int) -> str:
+        return f"{self._cache.prefix}{{{bucket}}}"
+
+    def _call(self, client: Redis, keys: Sequence[str], *arguments: Any) -> Any:
+        try:
+            return client.evalsha(self._digest, len(keys), *keys, *arguments)
+        except NoScriptError:
+            return client.eval(self._script.decode(), len(keys), *keys, *arguments)
