@@ -1,3 +1,120 @@
+"""Data in and out: import, export and simulate."""
+
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
 import typer
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from ..data.errors import FeedloomError
+from .common import Json, err, open_store, out, print_json, printable
+
+if TYPE_CHECKING:
+    from ..data.importing import Report
 
 app = typer.Typer()
+
+
+class _Meter:
+    """Progress on standard error: a bar on a terminal, and a line every few seconds in a log."""
+
+    def __init__(self) -> None:
+        columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+        self._bar = Progress(*columns, console=err, transient=True, redirect_stdout=False)
+        self._task = self._bar.add_task("reading", total=None)
+        self._logged = time.monotonic()
+        if err.is_terminal:
+            self._bar.start()
+
+    def show(self, text: str, done: float | None = None) -> None:
+        self._bar.update(self._task, description=text, completed=done, total=done and 1)
+        if not err.is_terminal and time.monotonic() > self._logged + 2:
+            self._logged = time.monotonic()
+            err.print(f"{text} ({done:.0%})" if done else text)
+
+    def close(self) -> None:
+        if err.is_terminal:
+            self._bar.stop()
+
+
+@app.command("import")
+def import_(
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Files, or folders of them.")],
+    kind: Annotated[
+        Literal["posts", "actions", "follows", "blocks", "mutes", "users", "events"] | None,
+        typer.Option("--as", case_sensitive=False, help="What the files hold, if their names do not say."),
+    ] = None,
+    renames: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--map",
+            metavar="THEIRS=OURS",
+            help="Read a column as a field. posts.id=post_id holds for one kind of table; THEIRS= ignores it.",
+        ),
+    ] = None,
+    timezone: Annotated[
+        str | None, typer.Option(help="The zone of times that have none: UTC, Europe/Paris, +08:00.")
+    ] = None,
+    date_order: Annotated[
+        Literal["dmy", "mdy", "ymd"] | None,
+        typer.Option(case_sensitive=False, help="How to read 03-04-2021."),
+    ] = None,
+    decimal: Annotated[
+        Literal["point", "comma"] | None, typer.Option(help="The decimal mark: how to read 1,234.")
+    ] = None,
+    origin: Annotated[
+        Literal["stackexchange"] | None, typer.Option("--from", help="Read another system's own dump.")
+    ] = None,
+    rejects: Annotated[
+        Path | None, typer.Option(help="Where to list rejected rows. Default: rejects/ in the home folder.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Count as a real run would; store nothing.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Load events or tables: CSV, TSV, JSON Lines or Parquet, gzipped or not. Safe to run again."""
+    from ..data.importing import import_paths
+
+    noted = 0
+
+    def show(report: "Report") -> None:
+        nonlocal noted
+        for note in report.notes[noted:]:
+            err.print(printable(note), soft_wrap=True)
+        noted = len(report.notes)
+        meter.show(f"{report.rows:,} rows", report.done)
+
+    with closing(open_store()) as store, closing(_Meter()) as meter:
+        try:
+            report = import_paths(
+                store,
+                paths,
+                progress=show,
+                kind=kind,
+                renames=renames or (),
+                timezone=timezone,
+                date_order=date_order,
+                decimal=decimal,
+                origin=origin,
+                rejects=rejects,
+                dry_run=dry_run,
+            )
+        except KeyboardInterrupt:
+            err.print("interrupted; run the same command again to finish")
+            raise typer.Exit(130) from None
+    for cause in report.causes:
+        err.print(printable(cause), style="red", soft_wrap=True)
+    if json:
+        print_json(report.counts())
+    else:
+        out.print(
+            f"{report.rows:,} rows: {report.stored:,} stored, {report.duplicate:,} duplicate, "
+            f"{report.rejected:,} rejected{' (a dry run: nothing was stored)' if dry_run else ''}",
+            soft_wrap=True,
+        )
+    if report.rejected:
+        err.print(f"every rejected row is listed in {report.rejects}", soft_wrap=True)
+        raise typer.Exit(1)

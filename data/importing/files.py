@@ -1,0 +1,189 @@
+"""Finding the files to import, and reading them in bounded memory."""
+
+import gzip
+import io
+import os
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, Literal
+
+from pydantic_core import from_json
+
+from ..errors import FeedloomError
+from .columns import EVENTS, SHAPES
+from .options import TableKind
+
+MAX_LINE = 4 << 20
+"""Characters in a line, or in a row that spans lines. The largest valid event is smaller."""
+MAX_WASTE = 32 << 20
+"""Characters in a row that hold no readable row, after which a file is given up."""
+
+Format = Literal["delimited", "json", "parquet", "xml"]
+_FORMATS: dict[str, Format] = {
+    **dict.fromkeys((".csv", ".tsv", ".tab", ".txt"), "delimited"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+}
+_NOT_UTF8 = "the text is not UTF-8; save the file as UTF-8"
+
+Row = tuple[int, int, Any]
+"""Its first line, its size, and what it holds: cells, an object, or a FeedloomError."""
+
+
+@dataclass
+class Source:
+    path: Path
+    format: Format
+    kind: TableKind
+    done: int = 0
+    """Bytes read, for progress."""
+
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        try:
+            with io.BufferedReader(_Counted(self), 1 << 16) as file:
+                yield gzip.GzipFile(fileobj=file) if self.path.suffix.lower() == ".gz" else file  # pyright: ignore[reportReturnType]
+        except (OSError, EOFError, zlib.error) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise FeedloomError(f"cannot read on ({cause}); check the file or copy it again") from None
+
+    def lines(self) -> Iterator[str]:
+        """With their ends. One past the limit is cut just after it."""
+        with self.open() as file:
+            text = io.TextIOWrapper(file, "utf-8-sig", "surrogateescape", newline="")
+            while line := text.readline(MAX_LINE + 1):
+                rest, skipped = line, 0
+                while len(rest) > MAX_LINE and rest[-1] not in "\r\n":
+                    rest, skipped = text.readline(MAX_LINE + 1), skipped + MAX_LINE
+                    if skipped > MAX_WASTE:
+                        raise FeedloomError(f"{too_long()}. The rest of the file was not read", "too_large")
+                yield line
+
+
+class _Counted(io.FileIO):
+    def __init__(self, source: Source) -> None:
+        super().__init__(source.path)
+        self._source = source
+
+    def readinto(self, buffer: Any) -> int:
+        count = super().readinto(buffer)
+        self._source.done = self.tell()
+        return count
+
+
+class Waste:
+    """Counts what was read since the last row, so that endless junk is refused and not waded through."""
+
+    def __init__(self) -> None:
+        self.size = 0
+
+    def add(self, size: int) -> None:
+        self.size += max(size, 30)  # lets through the million empty rows of a whole spreadsheet
+        if self.size > MAX_WASTE:
+            raise FeedloomError(
+                "too many lines hold no row, so the rest of the file was not read; check its format",
+                "too_large",
+            )
+
+
+def too_long() -> FeedloomError:
+    return FeedloomError(
+        f"a row is over {MAX_LINE:,} characters; shorten it, or check its quotes", "too_large"
+    )
+
+
+def text_fault(text: str) -> FeedloomError | None:
+    if len(text) > MAX_LINE:
+        return too_long()
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return FeedloomError(_NOT_UTF8)
+    return None
+
+
+def json_rows(source: Source) -> Iterator[Row]:
+    waste = Waste()
+    for number, line in enumerate(source.lines(), 1):
+        if line.isspace():
+            waste.add(len(line))
+            continue
+        try:
+            row = too_long() if len(line) > MAX_LINE else from_json(line)
+        except (ValueError, TypeError) as error:
+            cause = str(error).replace("line 1 ", "")
+            row = text_fault(line) or FeedloomError(f"not JSON ({cause}); write one object on each line")
+        if type(row) is dict:
+            waste.size = 0
+        else:
+            waste.add(len(line))
+            if not isinstance(row, FeedloomError):
+                row = FeedloomError("not a JSON object; write one object on each line")
+        yield number, len(line), row
+
+
+def parquet_rows(source: Source, wanted: Callable[[list[str]], list[str]]) -> Iterator[Row]:
+    """Only the columns that are `wanted` are read. A row's number stands for its line."""
+    import pyarrow as pa  # slow to import
+    import pyarrow.parquet as pq
+
+    def plain(type: pa.DataType) -> pa.DataType:
+        if pa.types.is_timestamp(type):
+            return pa.timestamp("us", type.tz and "UTC")
+        return pa.string() if pa.types.is_binary(type) or pa.types.is_large_binary(type) else type
+
+    with source.open() as file:
+        try:
+            table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            number = 0
+            for batch in table.iter_batches(256, columns=wanted(table.schema_arrow.names), use_threads=False):
+                schema = pa.schema([(field.name, plain(field.type)) for field in batch.schema])
+                for row in batch.cast(schema, safe=False).to_pylist(maps_as_pydicts="lossy"):
+                    number += 1
+                    yield number, batch.nbytes // len(batch), row
+        except (pa.ArrowException, ValueError, OverflowError) as error:
+            raise FeedloomError(f"not readable as Parquet ({error}); write the file again") from None
+
+
+def find_sources(paths: Sequence[Path], kind: TableKind | None, note: Callable[[str], None]) -> list[Source]:
+    sources: dict[Path, Source] = {}
+    for path in paths:
+        if not path.exists():
+            raise FeedloomError(f"{path} does not exist")
+        for file in sorted(path.iterdir()) if path.is_dir() else [path]:
+            try:
+                sources.setdefault(file.resolve(), _source(file, kind, named=file is path))
+            except FeedloomError as error:
+                if file is path:
+                    raise FeedloomError(f"{file}: {error}") from None
+                note(f"skipped {file}: {error}")
+    if not sources:
+        raise FeedloomError(f"nothing to import in {', '.join(map(str, paths))}")
+    return sorted(sources.values(), key=lambda source: list(SHAPES).index(source.kind))
+
+
+def _source(path: Path, kind: TableKind | None, named: bool) -> Source:
+    name = path.name.lower().removesuffix(".gz")
+    if not path.is_file() or (name.startswith(".") and not named):
+        raise FeedloomError("not an ordinary file")
+    format = _FORMATS.get(os.path.splitext(name)[1])
+    if format is None:
+        hint = "; for a Stack Exchange dump pass --from stackexchange" if name.endswith(".xml") else ""
+        raise FeedloomError(f"not named .csv, .tsv, .jsonl or .parquet, with or without .gz{hint}")
+    kind = kind or next((kind for kind in SHAPES if name.startswith(kind)), None)
+    source = Source(path, format, kind or "events")
+    if not kind and not (format == "json" and _holds_events(source, if_unsure=named)):
+        raise FeedloomError(f"its name starts with none of {', '.join(SHAPES)}; say what it holds with --as")
+    return source
+
+
+def _holds_events(source: Source, if_unsure: bool) -> bool:
+    rows = [
+        row.get("type")
+        for _, (*_, row) in zip(range(20), json_rows(source), strict=False)
+        if type(row) is dict
+    ]
+    return any(type in EVENTS.types for type in rows) or (if_unsure and (any(rows) or not rows))
