@@ -1,14 +1,20 @@
 """Data in and out: import, export and simulate."""
 
+import gzip
+import sys
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from tempfile import TemporaryDirectory
+from typing import IO, TYPE_CHECKING, Annotated, Literal
 
+import orjson
 import typer
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from ..data.errors import FeedloomError
+from ..data.times import parse_time
 from .common import Json, err, open_store, out, print_json, printable
 
 if TYPE_CHECKING:
@@ -118,3 +124,69 @@ def import_(
     if report.rejected:
         err.print(f"every rejected row is listed in {report.rejects}", soft_wrap=True)
         raise typer.Exit(1)
+
+
+@app.command()
+def export(
+    path: Annotated[
+        Path | None, typer.Argument(help="A .jsonl or .jsonl.gz file, or a folder. Default: standard output.")
+    ] = None,
+    user: Annotated[str | None, typer.Option(metavar="ID", help="Only what this user wrote and did.")] = None,
+) -> None:
+    """Write every event as JSON Lines, which import reads back to the same state."""
+    from ..data.export import export_events
+
+    if path and str(path) != "-" and (path.is_dir() or not (path.suffix or path.exists())):
+        path /= "events.jsonl"
+    count = 0
+    with closing(open_store()) as store, _output(path) as file, closing(_Meter()) as meter:
+        for count, event in enumerate(export_events(store, user=user), 1):
+            file.write(orjson.dumps(event, option=orjson.OPT_APPEND_NEWLINE))
+            if count % 10_000 == 0:
+                meter.show(f"{count:,} events")
+    err.print(f"exported {count:,} events" + (f" to {path}" if path else ""), soft_wrap=True)
+
+
+@contextmanager
+def _output(path: Path | None) -> Iterator[IO[bytes] | gzip.GzipFile]:
+    """A file gets its name only once it is whole, so a broken export never passes for a backup."""
+    if path is None or str(path) == "-":
+        yield sys.stdout.buffer
+    elif path.exists() and not path.is_file():
+        with path.open("wb") as pipe:
+            yield pipe
+    elif not path.name.removesuffix(".gz").endswith((".jsonl", ".ndjson", ".json")):
+        raise FeedloomError(f"an export is JSON Lines; name it {path.stem}.jsonl or {path.stem}.jsonl.gz")
+    else:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".export-", dir=path.parent) as scratch:
+            part = Path(scratch, path.name)
+            with gzip.open(part, "wb", 3) if path.suffix == ".gz" else part.open("wb") as file:
+                yield file
+            part.replace(path)
+
+
+@app.command()
+def simulate(
+    folder: Annotated[Path, typer.Argument(help="Where to write the tables.")] = Path("simulated"),
+    users: int = 600,
+    posts: Annotated[int | None, typer.Option(help="Default: 7 a user.")] = None,
+    follows: Annotated[int | None, typer.Option(help="Default: 30 a user.")] = None,
+    actions: Annotated[int | None, typer.Option(help="Impressions included. Default: 210 a user.")] = None,
+    days: int = 14,
+    seed: int = 0,
+    end: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Such as 2026-06-28T00:00:00Z. Default: now.")
+    ] = None,
+) -> None:
+    """Write a simulated community as tables for import."""
+    from ..data import simulator
+
+    try:
+        ends_at = None if end is None else parse_time(end)
+    except ValueError as error:
+        raise FeedloomError(f"--end: {error}") from None
+    sizes = {"users": users, "posts": posts, "follows": follows, "actions": actions, "days": days}
+    with closing(_Meter()) as meter:
+        simulator.simulate(folder, **sizes, seed=seed, end=ends_at, progress=meter.show)
+    out.print(f"simulated {users:,} users over {days} days; next: feedloom import {folder}", soft_wrap=True)

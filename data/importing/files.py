@@ -153,7 +153,7 @@ def find_sources(paths: Sequence[Path], kind: TableKind | None, note: Callable[[
     for path in paths:
         if not path.exists():
             raise FeedloomError(f"{path} does not exist")
-        for file in sorted(path.iterdir()) if path.is_dir() else [path]:
+        for file in sorted(path.glob("[!.]*")) if path.is_dir() else [path]:
             try:
                 sources.setdefault(file.resolve(), _source(file, kind, named=file is path))
             except FeedloomError as error:
@@ -167,7 +167,7 @@ def find_sources(paths: Sequence[Path], kind: TableKind | None, note: Callable[[
 
 def _source(path: Path, kind: TableKind | None, named: bool) -> Source:
     name = path.name.lower().removesuffix(".gz")
-    if not path.is_file() or (name.startswith(".") and not named):
+    if not path.is_file():
         raise FeedloomError("not an ordinary file")
     format = _FORMATS.get(os.path.splitext(name)[1])
     if format is None:

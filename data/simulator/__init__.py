@@ -1,0 +1,68 @@
+"""`feedloom simulate`: a seeded community of any size, as import tables."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import orjson
+
+from ..errors import FeedloomError
+from ..times import DAY, format_time, wall_clock
+from .people import People
+from .posts import originals
+from .sessions import read
+from .tables import NAMES, write_tables
+from .world import World
+
+__all__ = ["World", "simulate"]
+
+_RECORD = ".simulation.json"
+_MOST_ROWS = 200_000_000
+
+
+def simulate(
+    folder: Path | str,
+    *,
+    users: int = 600,
+    posts: int | None = None,
+    follows: int | None = None,
+    actions: int | None = None,
+    days: int = 14,
+    seed: int = 0,
+    end: int | None = None,
+    progress: Callable[[str], None] = lambda step: None,
+) -> World:
+    """Write users, follows, posts and actions for the `days` up to `end` (milliseconds; by default now).
+
+    The same arguments, `end` among them, give the same files. Sizes left out grow with `users`.
+    A world too small for its `actions` gets fewer, since nobody is shown a post twice.
+    """
+    folder, end = Path(folder), wall_clock() if end is None else end
+    most_follows = users * (users - 1) // 2
+    posts = 7 * users if posts is None else posts
+    follows = min(30 * users, most_follows // 2) if follows is None else follows
+    actions = 210 * users if actions is None else actions
+    start = end - days * DAY
+    if users < 2 or min(posts, days) < 1 or min(follows, actions, seed) < 0:
+        raise FeedloomError("a world needs at least 2 users, 1 post and 1 day, and no negative number")
+    if follows > most_follows:
+        raise FeedloomError(f"{users:,} users can have at most {most_follows:,} follows; lower --follows")
+    if users + posts + follows + actions > _MOST_ROWS:
+        raise FeedloomError(f"a world has at most {_MOST_ROWS:,} rows; lower --users or --actions")
+    if start < DAY:
+        raise FeedloomError("the world would start before 1970; lower --days, or give a later --end")
+    if not (folder / _RECORD).exists() and (taken := [name for name in NAMES if (folder / name).exists()]):
+        raise FeedloomError(f"{folder / taken[0]} exists and was not simulated; choose another folder")
+    folder.mkdir(parents=True, exist_ok=True)
+
+    rng = np.random.default_rng(seed)
+    progress("making users and follows")
+    people = People(rng, users, follows)
+    progress("making posts and sessions")
+    responses = posts // 5
+    world = World(people, originals(rng, people, posts - responses, start, end), start, end)
+    done = read(rng, world, actions, responses)
+    record = {"users": users, "posts": posts, "follows": follows, "actions": actions, "days": days}
+    (folder / _RECORD).write_bytes(orjson.dumps({**record, "seed": str(seed), "end": format_time(end)}))
+    write_tables(rng, world, done, folder, progress)
+    return world

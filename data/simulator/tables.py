@@ -1,0 +1,97 @@
+"""Writing a simulated world as import tables."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import compute, csv
+
+from ..times import DAY
+from .people import Ints
+from .posts import QUOTE, REPLY, REPOST
+from .prose import TOPICS, write_texts
+from .sessions import ACTIONS, SURFACES, Actions
+from .world import World
+
+NAMES = ("users.csv", "follows.csv", "posts.csv", "actions.csv")
+
+_CHUNK = 250_000
+_SECOND_LANGUAGES = ("en", "en", "en", "en,es", "en,de", "en,ja")
+_kernels: Any = compute  # its functions are made at run time, out of a type checker's sight
+
+
+def write_tables(
+    rng: np.random.Generator, world: World, actions: Actions, folder: Path, progress: Callable[[str], None]
+) -> None:
+    people, posts, views = world.people, world.posts, actions.views
+
+    def users(part: slice) -> dict[str, Any]:
+        favourites = np.argsort(-people.taste[part], axis=1)[:, :2].tolist()
+        declared = rng.choice(3, len(favourites), p=(0.4, 0.35, 0.25)).tolist()  # many declare none
+        return {
+            "user_id": _ids("u", np.arange(people.count)[part]),
+            "interests": [
+                ",".join(TOPICS[topic] for topic in topics[:count])
+                for topics, count in zip(favourites, declared, strict=True)
+            ],
+            "langs": _named(_SECOND_LANGUAGES, people.community[part] % len(_SECOND_LANGUAGES)),
+        }
+
+    def follows(part: slice) -> dict[str, Any]:
+        ago = rng.integers(1, min(180 * DAY, world.start), size=len(people.follower[part]))
+        return {
+            "user_id": _ids("u", people.follower[part]),
+            "target_id": _ids("u", people.followee[part]),
+            "at": _times(world.start - ago),
+        }
+
+    def written(part: slice) -> dict[str, Any]:
+        form, topic, parent = posts.form[part], posts.topic[part], posts.parent[part]
+        return {
+            "post_id": _ids("p", np.arange(len(posts.at))[part]),
+            "author_id": _ids("u", posts.author[part]),
+            "text": write_texts(rng, form, topic, posts.subject[part], posts.quality[part]),
+            "tags": _named(TOPICS, topic, blank=(form == REPOST) | (rng.random(len(form)) < 0.2)),
+            "lang": _named(("en",), np.zeros_like(form), blank=form == REPOST),
+            "reply_to": _ids("p", parent, blank=form != REPLY),
+            "quote_of": _ids("p", parent, blank=form != QUOTE),
+            "repost_of": _ids("p", parent, blank=form != REPOST),
+            "at": _times(posts.at[part]),
+        }
+
+    def acted(part: slice) -> dict[str, Any]:
+        return {
+            "user_id": _ids("u", views.user[part]),
+            "post_id": _ids("p", actions.post[part]),
+            "action": _named(ACTIONS, actions.action[part]),
+            "value": pa.array(actions.value[part], from_pandas=True),
+            "surface": _named(SURFACES, views.surface[part]),
+            "position": views.position[part],
+            "at": _times(views.at[part]),
+        }
+
+    sizes = people.count, len(people.follower), len(posts.at), len(actions.post)
+    for name, size, columns in zip(NAMES, sizes, (users, follows, written, acted), strict=True):
+        with (folder / name).open("wb") as file:
+            for first in range(0, size or 1, _CHUNK):
+                progress(f"writing {name}: {first:,} of {size:,} rows")
+                table = pa.table(columns(slice(first, first + _CHUNK)))
+                if not first:
+                    file.write(",".join(table.column_names).encode() + b"\n")
+                quoting = "needed" if columns in (users, written) else "none"
+                csv.write_csv(table, file, csv.WriteOptions(include_header=False, quoting_style=quoting))
+
+
+def _ids(prefix: str, numbers: Ints, blank: Any = None) -> pa.Array:
+    return _kernels.binary_join_element_wise(prefix, pa.array(numbers, mask=blank).cast(pa.string()), "")
+
+
+def _named(names: Sequence[str], numbers: Ints, blank: Any = None) -> pa.Array:
+    return pa.array(names).take(pa.array(numbers, mask=blank))
+
+
+def _times(millis: Ints) -> pa.Array:
+    spaced = pa.array(millis, pa.timestamp("ms")).cast(pa.string())
+    return _kernels.binary_join_element_wise(_kernels.replace_substring(spaced, " ", "T"), "Z", "")
