@@ -57,7 +57,7 @@ def import_(
         typer.Option(
             "--map",
             metavar="THEIRS=OURS",
-            help="Read a column as a field. posts.id=post_id holds for one kind of table; THEIRS= ignores it.",
+            help="Read a column as a field. posts.id=post_id holds for posts only; THEIRS= ignores a column.",
         ),
     ] = None,
     timezone: Annotated[

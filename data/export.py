@@ -45,7 +45,7 @@ _ERASED_POSTS = select(_posts.public_id).where(
 
 
 def export_events(store: Store, *, user: str | None = None) -> Iterator[dict[str, Any]]:
-    """Every event with its `known_at`, in replay order, as of one moment. With `user`, those that are theirs."""
+    """Every event with its `known_at`, in replay order, as of one moment. With `user`, only theirs."""
     with store.snapshot() as connection:
         names = dict(connection.execute(select(core.names)).all())
         entries = _ENTRIES if user is None else _entries_of(connection, user)

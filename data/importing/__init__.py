@@ -17,11 +17,11 @@ from ..events import Event, parse_event
 from ..store.database import Store
 from ..times import BEGINNING
 from . import destination
-from .columns import Columns
-from .files import Row, Source, find_sources
+from .files import Row
 from .options import Options
 from .rejects import Rejects
-from .tables import Table, type_attributes
+from .stackexchange import dump_inputs
+from .tables import table_inputs
 
 __all__ = ["Report", "import_paths"]
 
@@ -74,10 +74,16 @@ def import_paths(
 ) -> Report:
     """Import files and folders, with any of `Options`. `progress` is called after each batch."""
     chosen, report = Options(**options), Report()
+    files = [Path(path) for path in paths]
     try:
-        inputs = _inputs(store, [Path(path) for path in paths], chosen, report.note)
+        if chosen.origin == "stackexchange":
+            inputs = dump_inputs(files, report.note)
+        else:
+            inputs = table_inputs(files, chosen, store.settings.attributes, report.note)
     finally:
-        progress(report)
+        progress(report)  # the notes may explain an error
+    if chosen.rejects and any(chosen.rejects.resolve() == source.path.resolve() for source, _ in inputs):
+        raise FeedloomError(f"--rejects would overwrite {chosen.rejects}; name another file")
     sizes = [source.path.stat().st_size for source, _ in inputs]
     with (
         (destination.a_copy if chosen.dry_run else destination.the_store)(store) as write,
@@ -92,24 +98,9 @@ def import_paths(
                         report.causes.append(f"{source.path}, line {line}: {cause}")
                 report.done = (sum(sizes[:index]) + source.done) / (sum(sizes) or 1)
                 progress(report)
+    report.done = 1
+    progress(report)
     return report
-
-
-def _inputs(
-    store: Store, paths: Sequence[Path], options: Options, note: Callable[[str], None]
-) -> list[tuple[Source, Iterator[Row]]]:
-    columns = Columns(options.renames, store.settings.attributes)
-    options.zone()
-    tables = []
-    for source in find_sources(paths, options.kind, note):
-        if options.rejects and options.rejects.resolve() == source.path.resolve():
-            raise FeedloomError(f"--rejects would overwrite {source.path}; name another file")
-        try:
-            tables.append(Table(source, columns, options, note))
-        except FeedloomError as error:
-            raise FeedloomError(f"{source.path}: {error}. Nothing was imported", error.code) from None
-    type_attributes(tables, store.settings.attributes, note)
-    return [(table.source, table.events()) for table in tables]
 
 
 def _written(rows: Iterator[Row], write: destination.Write, report: Report) -> Iterator[_Batch]:
@@ -125,7 +116,7 @@ def _written(rows: Iterator[Row], write: destination.Write, report: Report) -> I
                 limit = int(max(_FEWEST_ROWS, min(fitting, 2 * limit, _MOST_ROWS)))
                 report.stored += receipt.stored
                 report.duplicate += receipt.duplicate
-                batch.rejected += [(batch.lines[index], *why) for index, *why in receipt.rejected]
+                batch.rejected += [(batch.lines[index], code, why) for index, code, why in receipt.rejected]
                 batch.events.clear()
         if not batch.lines and not batch.rejected:
             return

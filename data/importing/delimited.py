@@ -94,8 +94,10 @@ def _fitted(cells: list[str], header: Header) -> list[str] | FeedloomError | Non
     if not text.isascii() and (fault := text_fault(text)):
         return fault
     width = len(header.names)
-    if len(cells) > width and "".join(cells[width:]).strip():
+    if len(cells) == width:
+        return cells
+    if "".join(cells[width:]).strip():
         return FeedloomError(
-            f"{len(cells)} cells under {width} columns; put quotes around a cell that holds {header.separator!r}"
+            f"{len(cells)} cells under {width} columns; put a cell that holds {header.separator!r} in quotes"
         )
-    return cells
+    return cells + [""] * (width - len(cells))

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any, Literal
 
@@ -148,42 +149,49 @@ def parquet_rows(source: Source, wanted: Callable[[list[str]], list[str]]) -> It
             raise FeedloomError(f"not readable as Parquet ({error}); write the file again") from None
 
 
-def find_sources(paths: Sequence[Path], kind: TableKind | None, note: Callable[[str], None]) -> list[Source]:
-    sources: dict[Path, Source] = {}
+def list_files(paths: Sequence[Path]) -> list[Path]:
+    """The files named, and those in the folders named, each once. Hidden files are not the user's data."""
+    files: dict[Path, Path] = {}
     for path in paths:
         if not path.exists():
             raise FeedloomError(f"{path} does not exist")
         for file in sorted(path.glob("[!.]*")) if path.is_dir() else [path]:
-            try:
-                sources.setdefault(file.resolve(), _source(file, kind, named=file is path))
-            except FeedloomError as error:
-                if file is path:
-                    raise FeedloomError(f"{file}: {error}") from None
-                note(f"skipped {file}: {error}")
+            files.setdefault(file.resolve(), file)
+    return list(files.values())
+
+
+def find_sources(paths: Sequence[Path], kind: TableKind | None, note: Callable[[str], None]) -> list[Source]:
+    sources = []
+    for file in list_files(paths):
+        try:
+            sources.append(_source(file, kind, named=file in paths))
+        except FeedloomError as error:
+            if file in paths or error.code != "skipped":
+                raise FeedloomError(f"{file}: {error}. Nothing was imported") from None
+            note(f"skipped {file}: {error}")
     if not sources:
         raise FeedloomError(f"nothing to import in {', '.join(map(str, paths))}")
-    return sorted(sources.values(), key=lambda source: list(SHAPES).index(source.kind))
+    return sorted(sources, key=lambda source: list(SHAPES).index(source.kind))
 
 
 def _source(path: Path, kind: TableKind | None, named: bool) -> Source:
     name = path.name.lower().removesuffix(".gz")
     if not path.is_file():
-        raise FeedloomError("not an ordinary file")
+        raise FeedloomError("it is a folder or a pipe, not a file", "skipped")
     format = _FORMATS.get(os.path.splitext(name)[1])
     if format is None:
         hint = "; for a Stack Exchange dump pass --from stackexchange" if name.endswith(".xml") else ""
-        raise FeedloomError(f"not named .csv, .tsv, .jsonl or .parquet, with or without .gz{hint}")
+        raise FeedloomError(f"it is not .csv, .tsv, .jsonl or .parquet, with or without .gz{hint}", "skipped")
     kind = kind or next((kind for kind in SHAPES if name.startswith(kind)), None)
     source = Source(path, format, kind or "events")
-    if not kind and not (format == "json" and _holds_events(source, if_unsure=named)):
-        raise FeedloomError(f"its name starts with none of {', '.join(SHAPES)}; say what it holds with --as")
+    if not kind and not (format == "json" and _holds_events(source, named)):
+        raise FeedloomError(
+            f"its name starts with none of {', '.join(SHAPES)}; say what it holds with --as", "skipped"
+        )
     return source
 
 
-def _holds_events(source: Source, if_unsure: bool) -> bool:
-    rows = [
-        row.get("type")
-        for _, (*_, row) in zip(range(20), json_rows(source), strict=False)
-        if type(row) is dict
-    ]
-    return any(type in EVENTS.types for type in rows) or (if_unsure and (any(rows) or not rows))
+def _holds_events(source: Source, named: bool) -> bool:
+    """A file that was asked for by name gets the benefit of the doubt."""
+    types = [row.get("type") for *_, row in islice(json_rows(source), 20) if type(row) is dict]
+    return any(type in EVENTS.types for type in types) or (named and (any(types) or not types))

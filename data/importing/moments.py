@@ -91,7 +91,7 @@ class Moments:
                 f"pass --date-order dmy or --date-order mdy{zone}"
             )
         if not days:
-            raise ValueError(f"{found[0]!r} is no date{self._order and f' in order {self._order}' or ''}")
+            raise ValueError(f"{found[0]!r} is no date in {self._order or 'any'} order")
         return days.pop()
 
     def _named_zone(self, name: str | None, offset: int | None) -> tzinfo | None:

@@ -49,5 +49,5 @@ def with_responses(
     responses = Posts(at, authors, forms, parents, posts.topic[parents], posts.subject[parents], quality)
     order = np.argsort(np.concatenate([posts.at, at]), kind="stable")
     numbers = np.argsort(order)
-    merged = Posts(*(np.concatenate(pair)[order] for pair in zip(posts, responses, strict=True)))
+    merged = Posts._make(np.concatenate(pair)[order] for pair in zip(posts, responses, strict=True))
     return merged._replace(parent=np.where(merged.parent < 0, -1, numbers[merged.parent])), numbers

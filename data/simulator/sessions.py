@@ -41,7 +41,8 @@ class Actions(NamedTuple):
 
 def read(rng: np.random.Generator, world: World, rows: int, responses: int) -> Actions:
     """Add `responses` replies, quotes and reposts to the world, and give up to `rows` actions by time."""
-    views = _sessions(rng, world, max(rows + 1000, responses * _VIEWS_PER_RESPONSE))
+    spare = 1000 + min(rows // 2, 500_000)  # for repeats, which are common in a small world
+    views = _sessions(rng, world, max(rows + spare, responses * _VIEWS_PER_RESPONSE))
     shown = _show(rng, world, views)
     views, shown = _without_repeats(world, views, shown, np.zeros(len(shown), bool))
     appeal = world.appeal(views.user, shown, views.at, views.position)
