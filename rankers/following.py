@@ -80,11 +80,11 @@ def user_posts(reader: Reader, author: int, limit: int, before: int | None) -> F
 
 
 def _scan(
-    reader: Reader, source: Source, rule: Rule, limit: int, before: int | None = None
+    reader: Reader, source: Source, rule: Rule, limit: int, start: int | None = None
 ) -> tuple[list[Shown], int | None]:
     """Fill a page from ever larger batches, and say where the next one starts."""
     shown: list[Shown] = []
-    before = LAST_SNOWFLAKE if before is None else before
+    before: int = LAST_SNOWFLAKE if start is None else start
     budget, size = SCAN_BUDGET, limit + limit // 4 + 1
     while budget:
         size = min(size, budget)

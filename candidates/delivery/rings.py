@@ -4,7 +4,7 @@ import secrets
 import struct
 from collections.abc import Sequence
 from hashlib import sha1
-from importlib.resources import files
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -65,8 +65,8 @@ class Rings:
         self._cap = settings.timeline_cap
         self._lifetime = max(1, round(settings.active_days * DAY))
         self._rebuilds = -(-settings.rebuilds_per_second // self.buckets)
-        self._script = files(__package__).joinpath("rings.lua").read_bytes()
-        self._digest = sha1(self._script, usedforsecurity=False).hexdigest()
+        self._script = Path(__file__).with_suffix(".lua").read_text()
+        self._digest = sha1(self._script.encode(), usedforsecurity=False).hexdigest()
 
     def key(self, reader: int) -> str:
         return f"{self._tag(reader % self.buckets)}{reader}"
@@ -111,8 +111,8 @@ class Rings:
         with self._cache.use(self.key(reader)) as client:
             client.delete(self.key(reader))
 
-    def usage(self) -> tuple[int, float]:
-        """The readers of up to a day, and their reads a day."""
+    def daily_reads(self) -> float:
+        """How often a reader reads in a day, going by up to a day's counts. 0 if nobody has."""
         readers, daily_reads = 0, 0.0
         for tag in map(self._tag, range(self.buckets)):
             with self._cache.use(tag, patient=True) as client:
@@ -123,7 +123,7 @@ class Rings:
                 )
             readers += counts[2]
             daily_reads += int(counts[0] or 0) * DAY / max(DAY - counts[1], HOUR)
-        return readers, daily_reads
+        return daily_reads / max(readers, 1)
 
     def _tag(self, bucket: int) -> str:
         return f"{self._cache.prefix}{{{bucket}}}"
@@ -132,4 +132,4 @@ class Rings:
         try:
             return client.evalsha(self._digest, len(keys), *keys, *arguments)
         except NoScriptError:
-            return client.eval(self._script.decode(), len(keys), *keys, *arguments)
+            return client.eval(self._script, len(keys), *keys, *arguments)

@@ -1,0 +1,194 @@
+"""Private Redis, Redis Cluster and PostgreSQL servers on loopback. Each is a context manager."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from itertools import count
+from pathlib import Path
+
+import psycopg
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from feedloom.candidates.delivery.private_redis import find_server
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, seconds=30, ignoring=()):
+    """The condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with suppress(*ignoring):
+            if value := condition():
+                return value
+        time.sleep(0.02)
+    raise TimeoutError(f"waited {seconds} s in vain for {condition}")
+
+
+class RedisServer:
+    def __init__(self, *options, password=None):
+        self.port = free_port()
+        self.url = f"redis://{f':{password}@' if password else ''}127.0.0.1:{self.port}"
+        self.client = redis.Redis.from_url(
+            self.url, socket_timeout=10, retry=Retry(NoBackoff(), 1), protocol=2
+        )
+        self.folder = Path(tempfile.mkdtemp(prefix="feedloom-redis-"))
+        self._options = [*options, *(["--requirepass", password] if password else [])]
+
+    def start(self):
+        """Also after `kill`, and then from the last SAVE."""
+        command = [
+            find_server(),
+            "--bind",
+            "127.0.0.1",
+            "--port",
+            str(self.port),
+            "--save",
+            "",
+            *self._options,
+        ]
+        self.process = subprocess.Popen(command, cwd=self.folder, stdout=subprocess.DEVNULL)
+        wait_for(self.client.ping, ignoring=[redis.RedisError])
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def pause(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def resume(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        self.client.close()
+        shutil.rmtree(self.folder)
+
+
+class RedisCluster:
+    """Three primaries in `nodes`. With `replica`, a fourth server follows the first of them."""
+
+    def __init__(self, replica=False):
+        self._buses = [free_port() for _ in range(3 + replica)]
+        self.servers = [
+            RedisServer(
+                *("--cluster-enabled", "yes", "--cluster-port", str(bus), "--cluster-node-timeout", "1000"),
+                *("--cluster-require-full-coverage", "no", "--repl-diskless-sync-delay", "0"),
+            )
+            for bus in self._buses
+        ]
+        self.nodes, self.replica = self.servers[:3], self.servers[3] if replica else None
+        self.url = self.nodes[0].url
+
+    def wait_until_whole(self):
+        def knows_all(server):
+            info = server.client.execute_command("CLUSTER INFO")
+            return info["cluster_state"] == "ok" and int(info["cluster_slots_ok"]) == 16384
+
+        running = [server for server in self.servers if server.process.poll() is None]
+        wait_for(lambda: all(map(knows_all, running)), ignoring=[redis.RedisError])
+
+    def __enter__(self):
+        with ExitStack() as stack:
+            for server in self.servers:
+                stack.enter_context(server)
+            for i, node in enumerate(self.nodes):
+                node.client.execute_command("CLUSTER ADDSLOTSRANGE", 16384 * i // 3, 16384 * (i + 1) // 3 - 1)
+                node.client.execute_command("CLUSTER SET-CONFIG-EPOCH", i + 1)
+            for i, server in enumerate(self.servers):
+                for other, bus in zip(self.servers[:i], self._buses, strict=False):
+                    server.client.execute_command("CLUSTER MEET", "127.0.0.1", other.port, bus)
+            self.wait_until_whole()
+            if self.replica:
+                primary = self.nodes[0].client.execute_command("CLUSTER MYID")
+                self.replica.client.execute_command("CLUSTER REPLICATE", primary)
+                wait_for(lambda: self.replica.client.info("replication").get("master_link_status") == "up")
+                for node in self.nodes:  # a replica needs their votes
+                    wait_for(lambda node=node: node.client.execute_command("CLUSTER REPLICAS", primary))
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
+
+
+class Postgres:
+    """`new_database()` gives a `database_url`. Commits are not synced, which only a power cut would show."""
+
+    def __init__(self):
+        on_path = shutil.which("initdb")
+        debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
+        if not on_path and not debian:
+            raise RuntimeError("these tests need PostgreSQL's initdb: apt install postgresql")
+        self._programs = Path(on_path or debian[-1]).resolve().parent
+        self.port = free_port()
+        self.folder = Path(tempfile.mkdtemp(prefix="feedloom-postgres-"))
+        self._numbers = count()
+        self._as = {"cwd": self.folder, "stdout": subprocess.DEVNULL}
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root
+            shutil.chown(self.folder, "nobody")
+            self._as["user"] = "nobody"
+
+    def url(self, database="postgres"):
+        return f"postgresql://feedloom@127.0.0.1:{self.port}/{database}"
+
+    def new_database(self):
+        name = f"feedloom_{next(self._numbers)}"
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return self.url(name)
+
+    def start(self):
+        command = [
+            self._programs / "postgres",
+            "-D",
+            "data",
+            "-h",
+            "127.0.0.1",
+            "-p",
+            str(self.port),
+            "-F",
+            "-k",
+            "",
+        ]
+        self.process = None
+
+        def answers():
+            # After a kill it will not start until the last of the old server's processes has ended.
+            if not self.process or self.process.poll() is not None:
+                self.process = subprocess.Popen(command, stderr=subprocess.DEVNULL, **self._as)
+            psycopg.connect(self.url(), connect_timeout=2).close()
+            return True
+
+        wait_for(answers, 60, ignoring=[psycopg.OperationalError])
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        options = ["-D", "data", "-U", "feedloom", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync"]
+        subprocess.run([self._programs / "initdb", *options], check=True, **self._as)
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.process.send_signal(signal.SIGQUIT)
+        self.process.wait()
+        shutil.rmtree(self.folder, ignore_errors=True)

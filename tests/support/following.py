@@ -1,0 +1,138 @@
+"""A home with just the Following feed, whose workers run only when a test says so."""
+
+from contextlib import contextmanager
+
+from prometheus_client import REGISTRY
+from sqlalchemy import update
+
+from feedloom.candidates.delivery.cache import Cache, CacheDown
+from feedloom.candidates.delivery.queues import Lane
+from feedloom.candidates.delivery.worker import Worker, observe_delivery
+from feedloom.candidates.timelines import Timelines
+from feedloom.data.events import parse_event
+from feedloom.data.settings import load_settings
+from feedloom.data.store.database import Store, read_head
+from feedloom.data.store.directory import post_numbers, user_number
+from feedloom.data.store.schema.delivery import outbox
+from feedloom.data.store.writer import write
+from feedloom.rankers.following import Following
+from feedloom.rankers.visibility import ContentCache, Reader
+
+from .engines import wait_for
+from .reference import Reference
+
+START = 1_700_000_000_000
+
+
+def post(post_id, author_id, **fields):
+    return {"type": "post", "post_id": post_id, "author_id": author_id, **fields}
+
+
+def posts(author_id, count, start=0):
+    return [post(f"{author_id}{i}", author_id) for i in range(start, start + count)]
+
+
+def relation(kind, user_id, target_id, **fields):
+    return {"type": kind, "user_id": user_id, "target_id": target_id, **fields}
+
+
+def follows(user_id, *target_ids):
+    return [relation("follow", user_id, target_id) for target_id in target_ids]
+
+
+def metric(name, **labels):
+    return REGISTRY.get_sample_value(f"feedloom_{name}", labels) or 0
+
+
+def reads(outcome):
+    return metric("timeline_reads_total", outcome=outcome)
+
+
+class Site:
+    def __init__(self, home, **settings):
+        self.store = Store(load_settings(home, clock="events", **settings))
+        self.cache = Cache(self.store)
+        self.timelines = Timelines(self.store, self.cache)
+        self.following = Following(self.timelines)
+        self.contents = ContentCache()
+        self.workers = {lane: Worker(self.store, self.cache, lane) for lane in Lane}
+        self.events = []
+        self.now = START
+
+    def send(self, *events, imported=False):
+        """Events with no time come a second apart. Those that the writer rejects are not remembered."""
+        timed = []
+        for event in events:
+            timed.append({"at": self.now + 1000, **event})
+            self.now = max(self.now, timed[-1]["at"])
+        receipt = write(self.store, [parse_event(event) for event in timed], imported=imported)
+        rejected = {rejection.position for rejection in receipt.rejected}
+        self.events += [event for position, event in enumerate(timed) if position not in rejected]
+
+    def deliver(self):
+        """Work until nothing waits, without sitting out leases."""
+
+        def is_done():
+            while any([worker.step() for worker in self.workers.values()]):  # noqa: C419
+                pass
+            self.hurry()
+            return not any(observe_delivery(self.store)["queue_depth"].values())
+
+        wait_for(is_done, ignoring=[CacheDown])
+
+    def hurry(self):
+        with self.store.transaction() as connection:
+            connection.execute(update(outbox).where(outbox.c.due_at > 0).values(due_at=0))
+
+    def user(self, user_id):
+        with self.store.connect() as connection:
+            return user_number(connection, user_id)
+
+    @contextmanager
+    def reader(self, viewer):
+        with self.store.connect() as connection:
+            head = read_head(connection)
+            yield Reader(
+                connection, head, self.store.now(head), user_number(connection, viewer), self.contents
+            )
+
+    def page(self, viewer, limit=20, before=None):
+        with self.reader(viewer) as reader:
+            return self.following.page(reader, limit, before)
+
+    def drain(self, viewer, limit=20, before=None):
+        page = self.page(viewer, limit, before)
+        items = ids(page)
+        while page.before is not None:
+            page = self.page(viewer, limit, page.before)
+            items += ids(page)
+        return items
+
+    def visible(self, viewer, post_ids):
+        with self.reader(viewer) as reader:
+            numbers = post_numbers(reader.connection, post_ids)
+            return {shown.item_id for shown in reader.visible(list(numbers.values())).values()}
+
+    def reference(self):
+        return Reference(self.events, self.store.head().newest_at)
+
+    def check(self, *viewers, limit=20):
+        reference = self.reference()
+        for viewer in viewers:
+            assert self.drain(viewer, limit) == reference.following(viewer), viewer
+
+    def close(self):
+        for worker in self.workers.values():
+            worker.close()
+        self.cache.close()
+        self.store.close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+
+def ids(page):
+    return [shown.item_id for shown, _ in page.items]
