@@ -4,12 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from sqlalchemy import Connection
 
 from ..data.ids import SEQUENCE_BITS, SEQUENCE_MASK
 from ..data.settings import Settings
 from ..data.times import DAY
 from ..models.pairs import Viewers
 from ..models.state import State
+from ..models.tables import turns
 
 _GRAPH_PEERS, _GRAPH_FOLLOWEES, _GRAPH_DEPTH = 48, 48, 16
 
@@ -30,6 +32,7 @@ class Query:
     pulled: np.ndarray = field(default_factory=_nothing)
     """The Snowflakes in their celebrities' indexes."""
     nearest: Callable[[Viewers, int], np.ndarray] | None = None
+    connection: Connection | None = None
 
     @property
     def state(self) -> State:
@@ -147,10 +150,7 @@ def _in_turns(query: Query, rows: np.ndarray) -> np.ndarray:
     posts = query.state.posts
     rows = np.unique(rows[rows > 0])
     rows = rows[np.argsort(-posts.snowflake[rows])]
-    by_author = np.argsort(posts.author[rows], kind="stable")
-    authors = posts.author[rows[by_author]]
-    turn = np.empty(len(rows), np.int64)
-    turn[by_author] = np.arange(len(rows)) - np.searchsorted(authors, authors)
+    turn = turns(posts.author[rows])
     order = np.argsort(turn, kind="stable")
     return rows[order[turn[order] < query.settings.for_you.per_author]]
 

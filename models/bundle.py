@@ -21,8 +21,6 @@ class Manifest(BaseModel):
     """The columns of the heavy ranker's `features` input."""
     light_features: list[str]
     """The columns of the light ranker's."""
-    typical: dict[str, float]
-    """Each feature's median in training. Explanations measure from here."""
     actions: list[str]
     """What `history_action` counts from 1. 0 is none, or an action that training did not know."""
     heads: list[str]

@@ -42,9 +42,11 @@ class State:
         self.newest = Leaders(self.posts.snowflake, self.posts.number)
         self.hottest = Leaders(self.posts.heat[:, 1], self.posts.number)
 
+        self.promoted: set[int] = set()  # rows that carry the label, or once did
+        self.unencoded: set[int] = set()  # posts that await the transformer
+
         self.seq = 0
         self.content_seq = 0  # the highest of posts.version
-        self.erasures = 0
 
     def followees(self, user: int) -> np.ndarray:
         return np.frombuffer(self.follows.get(user, b""), np.int32)
@@ -129,9 +131,14 @@ class State:
         posts.flags[row] = (
             int(posts.flags[row]) & ~Flag.CONTENT
             | Flag.MEDIA * bool(content.get("media_ids"))
+            | Flag.PROMOTED * (text.token("promoted") in posts.labels[row].tolist())
             | Flag.HIDDEN * content.get("hidden", False)
             | {"unlisted": Flag.UNLISTED, "followers": Flag.FOLLOWERS}.get(content.get("visibility", ""), 0)
         )
+        if posts.flags[row] & Flag.PROMOTED:
+            self.promoted.add(row)
+        if self.settings.text.encoder == "transformer" and body and "vector" not in content:
+            self.unencoded.add(int(posts.number[row]))
         if dimension := posts.embedding.shape[1]:
             vector = np.array(
                 content.get("embedding" if self.settings.text.encoder == "app" else "vector", ()), float
@@ -235,4 +242,3 @@ class State:
         self.follows.pop(user, None)
         users.blank(users.rows([user]))
         self.content_seq = max(self.content_seq, seq)
-        self.erasures += 1

@@ -1,6 +1,6 @@
 """The live state's tables: a row a post or a user, as NumPy columns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -17,8 +17,8 @@ DECAY = np.log(2) / np.array(list(HALF_LIVES.values()))
 
 class Flag:
     ARRIVED, DELETED, REPOST, REPLY, QUOTE = 1, 2, 4, 8, 16  # of a post
-    MEDIA, HIDDEN, UNLISTED, FOLLOWERS = 32, 64, 128, 256  # of its content
-    CONTENT = MEDIA | HIDDEN | UNLISTED | FOLLOWERS
+    MEDIA, HIDDEN, UNLISTED, FOLLOWERS, PROMOTED = 32, 64, 128, 256, 512  # of its content
+    CONTENT = MEDIA | HIDDEN | UNLISTED | FOLLOWERS | PROMOTED
     SUSPENDED, PRIVATE, UNDISCOVERABLE = 1, 2, 4  # of a user
 
 
@@ -70,6 +70,13 @@ class Table:
     def blank(self, rows: np.ndarray) -> None:
         for column in self.columns[1:]:
             column[rows] = 0
+
+    def copy(
+        self, rows: np.ndarray, other: "Table", its_rows: np.ndarray, keep: Sequence[np.ndarray] = ()
+    ) -> None:
+        for column, its_column in zip(self.columns[1:], other.columns[1:], strict=True):
+            if not any(column is kept for kept in keep):
+                column[rows] = its_column[its_rows]
 
     def reopen(self, size: int) -> None:
         """After the columns were read from a snapshot."""
@@ -138,14 +145,20 @@ class Users(Table):
         self.followers = self._column(np.int32)
         self.own_posts = self._column(np.int32, OWN_POSTS)
         self.posted = self._column(np.int32)
+        self.as_author = (self.got, self.followers, self.own_posts, self.posted)
+
+
+def turns(keys: np.ndarray) -> np.ndarray:
+    """How many equal keys come before each."""
+    order = np.argsort(keys, kind="stable")
+    before = np.empty(len(keys), np.int64)
+    before[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
+    return before
 
 
 def push(counts: np.ndarray, rows: np.ndarray, *rings: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
     """Append values to their rows' rings, in order. Returns how many came before each."""
-    order = np.argsort(rows, kind="stable")
-    ordered = rows[order]
-    before = counts[rows]
-    before[order] += np.arange(len(rows)) - np.searchsorted(ordered, ordered)
+    before = counts[rows] + turns(rows)
     np.add.at(counts, rows, 1)
     for ring, values in rings:
         kept = before >= counts[rows] - ring.shape[1]
@@ -165,7 +178,7 @@ class Leaders:
 
     def add(self, rows: np.ndarray) -> None:
         self._risen.append(rows)
-        if len(self._risen) > 64:
+        if len(self._risen) > 64 or len(rows) > 8 * self.SIZE:
             self.top()
 
     def top(self) -> np.ndarray:

@@ -30,6 +30,8 @@ class Rules(Section):
     """An author's k-th post in a scroll is scored × ((1 - floor) × decay^k + floor). 1 turns it off."""
     author_floor: Share = 0.25
     """The floor in that formula."""
+    author_gap: NonNegativeInt = 3
+    """Positions kept between one author's posts. 0 turns it off."""
     out_of_network_factor: NonNegativeFloat = 1.0
     """Multiplies the score of posts by authors whom the viewer does not follow."""
     out_of_network_share: Share = 1.0
@@ -39,9 +41,9 @@ class Rules(Section):
     demote_labels: dict[str, Share] = Field(default={"low_quality": 0.25})
     """Labels, each with the factor on its posts' scores."""
     languages: bool = True
-    """Hold back strangers' posts in languages outside the viewer's `langs` until nothing else is left."""
+    """Leave out strangers' posts in languages outside the viewer's `langs`, unless there are no others."""
     one_per_thread: bool = True
-    """Hold back a thread's other posts until nothing else is left."""
+    """Hold back a thread's other posts to the end of their ranked batch."""
     similarity: Share = 0.8
     """Posts that share this much of their words are near-duplicates."""
     similar_gap: NonNegativeInt = 10
@@ -51,11 +53,11 @@ class Rules(Section):
     fresh_hours: PositiveFloat = 2
     """A post is fresh for this long, while hardly anyone has engaged with it."""
     promoted_positions: list[PositiveInt] = Field(default=[4, 16])
-    """The positions (from 1) of posts labelled `promoted`. They appear nowhere else for strangers."""
+    """The positions (from 1) of posts labelled `promoted`. For You shows them nowhere else."""
     promoted_per_day: PositiveInt = 3
     """How often one viewer is served one promoted post in 24 hours."""
     fatigue: Share = 0.2
-    """The factor on an author's posts just after the viewer rejects one. 1 turns it off."""
+    """The factor on an author's posts just after the viewer rejects one; its root, on that post's tags. 1 turns it off."""
     fatigue_days: PositiveFloat = 14
     """The half-life of that effect."""
 

@@ -8,6 +8,7 @@ from ..ids import tombstone, tombstone_key
 from .batch import Batch
 from .log import Change, Entry, Kind
 from .schema import core
+from .schema.ranking import scrolls
 from .schema.serving import served
 
 _log, _posts, _relations = core.log.c, core.posts.c, core.relations.c
@@ -47,6 +48,7 @@ def erase(batch: Batch, user_id: str, entry: Entry) -> bool:
     connection.execute(delete(core.relations).where(_relations.actor == user))
     connection.execute(delete(core.relations).where(_relations.target == user, _relations.kind <= Kind.MUTE))
     connection.execute(delete(served).where(served.c.viewer == user))
+    connection.execute(delete(scrolls).where(scrolls.c.viewer == user))
 
     blanked = [
         {"number": number, "public_id": tombstone(public_id, key), "deleted": True, **_BLANK_POST}

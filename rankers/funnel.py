@@ -1,0 +1,154 @@
+"""For You, stage by stage. A new source, filter or rule is one definition and one line in a list.
+
+Everything here reads the live state, so the caller holds its lock.
+"""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+
+from ..candidates import sources
+from ..candidates.sources import Query
+from ..data.settings import Settings
+from ..models.features import Features
+from ..models.pairs import Pairs
+from ..models.tables import turns
+from . import filters, plugins, rerank
+from .formula import formula
+from .request import Request
+
+SOURCES = sources.SOURCES  # timeline, celebrity, embedding, graph, trending, fresh
+FILTERS = [
+    filters.too_old,
+    filters.repost,
+    filters.own_post,
+    filters.not_visible,
+    filters.not_recommendable,
+    filters.dropped_label,
+    filters.promoted,
+    filters.already_seen,
+    filters.language,
+]
+# Then the light ranker keeps a batch, and the heavy ranker scores it.
+MULTIPLIERS = [rerank.out_of_network, rerank.demoted_label, rerank.feedback_fatigue]  # then author_decay
+SPACINGS = [rerank.same_thread, rerank.same_author, rerank.similar_text]  # the last gives way first
+# Then the out-of-network share and the fresh slot; and as each page is cut, visibility and promoted slots.
+
+
+class Scores(NamedTuple):
+    total: np.ndarray
+    ranker: str
+    predictions: dict[str, np.ndarray]
+
+
+class Reranked(NamedTuple):
+    order: np.ndarray
+    scores: np.ndarray
+    multipliers: dict[str, np.ndarray]
+
+
+class Funnel:
+    def __init__(self, settings: Settings, features: Features) -> None:
+        self.features = features
+        self.sources = SOURCES + plugins.sources(settings)
+        self.filters = {rule.__name__: rule for rule in FILTERS} | plugins.rules(
+            settings, "filters", features
+        )
+        self.multipliers = {rule.__name__: rule for rule in MULTIPLIERS} | plugins.rules(
+            settings, "reranks", features
+        )
+
+    def retrieve(self, request: Request, query: Query) -> tuple[Pairs, np.ndarray, set[str]]:
+        """The candidates, a bit for each source of each, and the filters that had to give way."""
+        quotas = sources.quotas(self.sources, request.settings.for_you.candidates)
+        found = [np.zeros(0, np.int32)] * len(quotas)
+        for index, (source, quota) in enumerate(zip(self.sources, quotas, strict=True)):
+            with request.stage(source.name, 0) as stage:
+                found[index] = source.find(query, quota)[: sum(quotas)]
+                stage["out"] = len(found[index])
+        rows, inverse = np.unique(np.concatenate(found), return_inverse=True)
+        pairs = Pairs(query.viewers, rows)
+
+        relaxed = set()
+        kept = self.keeps(request, pairs)
+        if not kept.any() and filters.language(pairs, request).any():
+            relaxed.add(filters.language.__name__)
+            kept = self.keeps(request, pairs, relaxed)
+
+        with request.stage("quotas", int(kept.sum()), optional=False) as stage:
+            parts = np.split(inverse, np.cumsum([len(each) for each in found])[:-1])
+            bits = sources.select([part[kept[part]] for part in parts], quotas, len(rows))
+            chosen = np.flatnonzero(bits)
+            stage["out"] = len(chosen)
+        return pairs.take(chosen), bits[chosen], relaxed
+
+    def keeps(self, request: Request, pairs: Pairs, skip: Collection[str] = ()) -> np.ndarray:
+        kept = np.ones(len(pairs), bool)
+        for name, rule in self.filters.items():
+            if name not in skip:
+                with request.stage(name, int(kept.sum())) as stage:
+                    kept &= ~np.asarray(rule(pairs, request), bool)
+                    stage["out"] = int(kept.sum())
+        return kept
+
+    def shortlist(self, request: Request, pairs: Pairs) -> np.ndarray:
+        """The order in which candidates reach the heavy ranker, batch by batch."""
+        rules, batch = request.settings.rules, request.settings.for_you.heavy_candidates
+        with request.stage("light", len(pairs), optional=False) as stage:
+            order = np.argsort(-self._score(request, pairs, "light").total, kind="stable")
+            # The reranker can only vary what the batch holds, so no author takes over a quarter of it.
+            crowding = turns(pairs.author[order]) // max(batch // 4, 1) if rules.author_gap else 0 * order
+            order = order[np.argsort(crowding, kind="stable")]
+            order = rerank.share_network(order, pairs.followed, rules.out_of_network_share)
+            if len(order) and rules.fresh_position:
+                order = rerank.reserve(order, rerank.is_fresh(pairs, rules), batch)
+            stage["out"] = min(len(pairs), batch)
+        return order
+
+    def score(self, request: Request, pairs: Pairs) -> Scores:
+        with request.stage("heavy", len(pairs), optional=False):
+            return self._score(request, pairs, "heavy")
+
+    def rerank(self, request: Request, pairs: Pairs, scores: np.ndarray, earlier: np.ndarray) -> Reranked:
+        """`earlier` holds the rows of the scroll's earlier batches."""
+        if not len(pairs):
+            return Reranked(np.zeros(0, np.int64), scores, {})
+        rules, scores, multipliers = request.settings.rules, rerank.positive(scores), {}
+        for name, rule in self.multipliers.items():
+            with request.stage(name, len(pairs)):
+                factors = np.broadcast_to(np.asarray(rule(pairs, request), float), len(pairs))
+                if not (np.isfinite(factors) & (factors >= 0)).all():
+                    raise ValueError("a factor must be a number from 0 up")
+                scores, multipliers[name] = scores * factors, factors
+
+        order = np.argsort(-scores, kind="stable")
+        with request.stage("diversity", len(pairs)):
+            decay = multipliers["author_decay"] = rerank.author_decay(
+                pairs.author, scores, pairs.posts.author[earlier], rules
+            )
+            scores = scores * decay
+            held = np.isin(rerank.threads(pairs.state, pairs.rows), rerank.threads(pairs.state, earlier))
+            gaps = [rule(pairs, rules) for rule in SPACINGS]
+            order = rerank.spread(np.argsort(-scores, kind="stable"), gaps, held & rules.one_per_thread)
+            if not len(earlier):
+                # A post that breaks a spacing rule further up is no gift to the reader.
+                clashes = np.stack(gaps)[:, order[: rules.fresh_position]].any((0, 1))
+                clashes[order[: rules.fresh_position]] = False
+                order = rerank.reserve(order, rerank.is_fresh(pairs, rules) & ~clashes, rules.fresh_position)
+            order = rerank.share_network(order, pairs.followed, rules.out_of_network_share)
+        return Reranked(order, scores, multipliers)
+
+    def _score(self, request: Request, pairs: Pairs, most: str) -> Scores:
+        """By the best ranker that works, up to `most`: heavy falls back to light, and light to the formula."""
+        if request.model and len(pairs):
+            runtime, weights = request.model.runtime, request.settings.actions
+            if most == request.ranker == "heavy":
+                with request.fallible("heavy"):
+                    heads, predicted = runtime.manifest.heads, runtime.heavy(pairs)
+                    total = predicted @ np.array([weights.get(head, 0) for head in heads])
+                    return Scores(total, "heavy", dict(zip(heads, predicted.T, strict=True)))
+            with request.fallible("light"):
+                return Scores(np.exp(runtime.light(pairs).clip(-50, 50)), "light", {})
+        total = formula(lambda name: self.features.column(pairs, name)) if len(pairs) else np.zeros(0)
+        return Scores(total, "formula" if len(pairs) else request.ranker, {})
