@@ -1,3 +1,70 @@
+"""Commands for operators."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from .common import Json, err, open_store, print_json
+from .reading import print_fields
+
 app = typer.Typer()
+
+
+@app.command()
+def status(as_json: Json = False) -> None:
+    """Show what is stored, which model serves, and how fan-out is doing."""
+    from ..candidates.delivery.cache import Cache
+    from ..serving.status import home_status
+
+    with closing(open_store()) as store, closing(Cache(store)) as cache:
+        report = home_status(store, cache)
+    if as_json:
+        print_json(report)
+    else:
+        delivery = report.pop("delivery")
+        print_fields(report | delivery)
+
+
+@app.command()
+def replay() -> None:
+    """Hand the events that fan-out set aside back to the workers."""
+    from ..candidates.delivery.worker import replay_set_aside
+
+    with closing(open_store()) as store:
+        typer.echo(f"{replay_set_aside(store)} handed back")
+
+
+@app.command()
+def backup(file: Annotated[Path, typer.Argument(help="A new file.")]) -> None:
+    """Copy the SQLite database, with its models and keys. A server may be running."""
+    from ..data.settings import load_settings
+    from ..serving.backup import back_up
+
+    with err.status("Copying"):
+        back_up(load_settings(), file)
+    err.print(f"backed up to {file}", soft_wrap=True)
+
+
+@app.command()
+def restore(
+    file: Annotated[Path | None, typer.Argument(help="What `feedloom backup` wrote.")] = None,
+    replace: Annotated[bool, typer.Option("--replace", help="Replace the home folder's database.")] = False,
+    done: Annotated[
+        bool, typer.Option("--done", help="The database was restored another way, such as by pg_restore.")
+    ] = False,
+) -> None:
+    """Restore a backup, and void what Redis and snapshots hold. Stop servers and workers first."""
+    from ..data.settings import load_settings
+    from ..serving import backup
+
+    if done == (file is not None):
+        raise typer.BadParameter("give either a file or --done")
+    if file:
+        with err.status("Copying"):
+            backup.restore(load_settings(), file, replace)
+    else:
+        with closing(open_store()) as store:
+            backup.void_caches(store)
+    err.print("restored; send again any erasure or key revocation that came after the backup", soft_wrap=True)

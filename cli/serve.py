@@ -1,3 +1,36 @@
+"""Commands that run until they are stopped."""
+
+from typing import Annotated
+
 import typer
 
 app = typer.Typer()
+
+Host = Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 for every network.")]
+
+
+@app.command()
+def serve(
+    host: Host = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port; 0 takes a free one.")] = 8000,
+    workers: Annotated[int, typer.Option(min=1, max=256, help="Server processes; one a core.")] = 1,
+) -> None:
+    """Serve the API and the console."""
+    from ..data.settings import load_settings
+    from ..serving import server
+
+    server.serve(load_settings(), host, port, workers)
+
+
+@app.command()
+def worker(
+    host: Host = "127.0.0.1",
+    metrics_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="Offer Prometheus metrics here, with no key.")
+    ] = None,
+) -> None:
+    """Run fan-out and retention. Start as many as you need."""
+    from ..data.settings import load_settings
+    from ..serving import worker
+
+    worker.work(load_settings(), host, metrics_port)

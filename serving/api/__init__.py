@@ -1,0 +1,1 @@
+"""The HTTP API: its routes, and what every request passes through."""

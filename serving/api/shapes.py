@@ -1,0 +1,151 @@
+"""What the routes take and give. Replies are built as plain dicts; their models here are for OpenAPI."""
+
+from typing import Annotated, Any
+from urllib.parse import unquote
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SkipValidation, WithJsonSchema
+
+from ...data.events import Id, Name, SentEvent
+from ...data.ids import MAX_ID_BYTES, parse_id
+
+MAX_PAGE = 100
+MAX_BATCH = 1000
+
+_ID_SCHEMA = WithJsonSchema({"type": "string", "minLength": 1, "maxLength": MAX_ID_BYTES})
+
+TextId = Annotated[str, AfterValidator(parse_id), _ID_SCHEMA]
+PathId = Annotated[str, AfterValidator(lambda raw: parse_id(unquote(raw, errors="strict"))), _ID_SCHEMA]
+Limit = Annotated[int, Field(ge=1, le=MAX_PAGE)]
+Cursor = Annotated[str, Field(max_length=1000)]
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Events(_Body):
+    events: Annotated[list[SkipValidation[SentEvent]], Field(max_length=MAX_BATCH)]
+
+
+class Followee(_Body):
+    followee_id: Id
+
+
+class RankRequest(_Body):
+    post_ids: Annotated[list[Id], Field(max_length=MAX_BATCH)]
+    surface: Name | None = None
+
+
+class Problem(BaseModel):
+    code: str
+    message: str
+
+
+class Error(BaseModel):
+    error: Problem
+
+
+class Counts(BaseModel):
+    like: int
+    reply: int
+    repost: int
+
+
+class Item(BaseModel):
+    item_id: str = Field(description="The repost's id where the item is a repost, else `post_id`.")
+    post_id: str
+    author_id: str
+    text: str | None
+    created_at: str = Field(json_schema_extra={"format": "date-time"})
+    media_ids: list[str]
+    reply_to: str | None
+    quote_of: str | None
+    reposted_by: str | None
+    counts: Counts
+    sources: list[str]
+    score: float | None = Field(description="Null where nothing was ranked, and for a user's token.")
+    predictions: dict[str, float] = Field({}, description="Only with `trace`.")
+    multipliers: dict[str, float] = Field({}, description="Only with `trace`.")
+
+
+class Model(BaseModel):
+    version: str | None
+    ranker: str
+
+
+class Stage(BaseModel):
+    name: str
+    in_: int = Field(alias="in")
+    out: int
+    ms: float
+
+
+class Page(BaseModel):
+    items: list[Item]
+    next_cursor: str | None = Field(description="Null only at the end.")
+    head_cursor: str | None = Field(description="On Following: what `/api/feed/new` takes.")
+    request_id: str
+    model: Model | None
+    variant: str | None
+    degraded: list[str]
+    trace: list[Stage] = Field([], description="Only with `trace`.")
+
+
+class NewCount(BaseModel):
+    count: int
+
+
+class Created(BaseModel):
+    post_id: str
+    created_at: str = Field(json_schema_extra={"format": "date-time"})
+
+
+class Rejected(Problem):
+    index: int
+
+
+class Receipt(BaseModel):
+    stored: int
+    duplicate: int
+    rejected: list[Rejected]
+
+
+class Scored(BaseModel):
+    post_id: str
+    score: float
+    predictions: dict[str, float]
+
+
+class Ranking(BaseModel):
+    items: list[Scored]
+    model: Model
+
+
+class Explanation(BaseModel):
+    outcome: str
+    rule: str | None
+    sources: list[str]
+    rank: int | None
+    predictions: dict[str, float]
+    top_features: list[Any]
+    variant: str | None
+
+
+class Report(BaseModel):
+    name: str
+    created_at: str
+    report: dict[str, Any]
+
+
+class Status(BaseModel):
+    lag_seconds: float = Field(description="The age of the oldest post that fan-out has yet to deliver.")
+    timeline_hit_rate: float | None = Field(description="Since the server started.")
+    model: dict[str, Any]
+    delivery: dict[str, Any]
+    actions: dict[str, float]
+    active_users: list[str]
+    reports: list[Report]
+
+
+class Health(BaseModel):
+    status: str

@@ -1,0 +1,50 @@
+"""The HTTP application."""
+
+from functools import cache, partial
+from importlib.metadata import version
+
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from fastapi_offline import FastAPIOffline
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import Lifespan
+
+from ..data.errors import FeedloomError
+from .api import reading, replies, watching, writing
+from .api.calls import Door
+from .api.gate import Gate
+from .api.openapi import describe_api
+from .wiring import Services
+
+
+def create_app(services: Services, lifespan: Lifespan[FastAPI] | None = None) -> FastAPI:
+    app = FastAPIOffline(
+        title="Feedloom",
+        summary="A home feed: an exact Following feed and a ranked For You feed.",
+        version=version("feedloom"),
+        routes=[*reading.router.routes, *writing.router.routes, *watching.router.routes],
+        exception_handlers={
+            FeedloomError: replies.on_refusal,
+            RequestValidationError: replies.on_invalid,
+            HTTPException: replies.on_no_route,
+        },
+        lifespan=lifespan,
+        redirect_slashes=False,
+        redoc_url=None,
+        static_url="/docs/static",
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
+    app.state.door = Door(services)
+    app.openapi = cache(partial(describe_api, app))
+    app.add_middleware(Gate, store=services.store)
+    if origins := services.settings.server.cors_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["GET", "POST", "DELETE"],
+            allow_headers=["Authorization"],
+            expose_headers=["Retry-After"],
+            max_age=7200,
+        )
+    return app
