@@ -16,6 +16,7 @@ SCHEMA = 1
 """Bundles record this. A released feature never changes its meaning: add a new name instead."""
 
 _PRIOR = 3.0  # a lift takes about this many occurrences to move
+_COSTLY = ("like_recent", "like_rejected", "near_history", "near_rejected")
 _KINDS = {"reply": Flag.REPLY, "quote": Flag.QUOTE, "media": Flag.MEDIA}
 
 
@@ -48,6 +49,14 @@ def _log_hours(millis: np.ndarray) -> np.ndarray:
     return np.log(np.clip(millis, 0, 3650 * DAY) / HOUR + 0.02)
 
 
+def _signed_hours(millis: np.ndarray) -> np.ndarray:
+    return np.arcsinh(millis.clip(-30 * DAY, 30 * DAY).astype(np.float32) * np.float32(4 / HOUR))
+
+
+def _last_active(pairs: Pairs) -> np.ndarray:
+    return pairs.users.active_at[pairs.viewers.rows][pairs.viewer]
+
+
 def _lift(state: State, counts: np.ndarray, action: str) -> np.ndarray:
     """Occurrences over those expected from the impressions, smoothed. With no impressions, a log count."""
     index, seen = state.actions.index(action), state.totals[state.seen]
@@ -65,7 +74,7 @@ def _taste(pairs: Pairs, same: tuple[Match, np.ndarray], part: slice, done: np.n
 
 def _likeness(pairs: Pairs, weights: np.ndarray) -> np.ndarray:
     """The weighted mean TF-IDF cosine between a post and the history."""
-    if not weights.any():
+    if not (weights.any() and pairs.tokens[:, 0].any()):
         return np.zeros(len(pairs))
     shares = weights / np.maximum(weights.sum(1, keepdims=True), 1e-9)
     return row_sums(pairs.same_words(pairs.history_word_weights * shares[..., None]) * pairs.word_weights)
@@ -178,6 +187,12 @@ def author_activity(pairs: Pairs) -> np.ndarray:
     return np.log1p(pairs.users.engaged[pairs.author_rows])
 
 
+@_feature()
+def author_away(pairs: Pairs) -> np.ndarray:
+    """Hours since the author last did anything (log)."""
+    return _log_hours(pairs.now - pairs.users.active_at[pairs.author_rows])
+
+
 @_feature(_actions)
 def author_lift(pairs: Pairs, action: str) -> np.ndarray:
     """The smoothed rate of each action on the author's posts, over the site's (log)."""
@@ -268,9 +283,25 @@ def author_rejections(pairs: Pairs) -> np.ndarray:
 @_feature()
 def age_at_visit(pairs: Pairs) -> np.ndarray:
     """The post's age in hours when they last did anything; negative if it is newer (log)."""
-    return np.arcsinh(
-        (pairs.users.active_at[pairs.viewers.rows][pairs.viewer] - pairs.created).clip(-DAY * 30) / HOUR * 4
-    )
+    return _signed_hours(_last_active(pairs) - pairs.created)
+
+
+@_feature()
+def idle_at_visit(pairs: Pairs) -> np.ndarray:
+    """The same, from when it last gained an engager."""
+    return _signed_hours(_last_active(pairs) - np.maximum(pairs.created, pairs.posts.engaged_at[pairs.rows]))
+
+
+@_feature()
+def passed_over(pairs: Pairs) -> np.ndarray:
+    """How many of their last 16 actions came after it was written (log)."""
+    return np.log1p(row_sums(pairs.viewers.history_at[pairs.viewer, :16] > pairs.created[:, None]))
+
+
+@_feature()
+def age_over_last(pairs: Pairs) -> np.ndarray:
+    """Hours by which it is older than the last post that they acted on; negative if it is newer (log)."""
+    return _signed_hours(pairs.posts.created[pairs.viewers.history[:, 0]][pairs.viewer] - pairs.created)
 
 
 @_feature()
@@ -302,6 +333,20 @@ def tag_rejections(pairs: Pairs) -> np.ndarray:
 def attribute_affinity(pairs: Pairs) -> np.ndarray:
     """As `tag_affinity`, for its attributes; numbers count by their magnitude."""
     return _taste(pairs, pairs.same_categories, CATEGORY_TOKENS, pairs.viewers.liked)
+
+
+@_feature(lambda state: state.post_numbers)
+def attribute_taste(pairs: Pairs, name: str) -> np.ndarray:
+    """For each numeric attribute, how far it lies toward the posts that they engaged with, from those they saw."""
+    viewers, names = pairs.viewers, pairs.state.post_numbers
+    if name not in names:
+        return np.zeros(len(pairs))
+    values = pairs.posts.numbers[:, names.index(name)]
+    shown = values[viewers.impressions].sum(1) / np.maximum((viewers.impressions > 0).sum(1), 1)
+    lean = ((values[viewers.history] - shown[:, None]) * viewers.liked).sum(1) / (
+        viewers.liked.sum(1) + _PRIOR
+    )
+    return (values[pairs.rows] - shown[pairs.viewer]) * lean[pairs.viewer]
 
 
 @_feature()
@@ -367,6 +412,11 @@ class Features:
             if family not in self._by_name
             or (self._by_name[family].members is _actions and member not in actions)
         ]
+
+    @staticmethod
+    def cheap(names: Iterable[str]) -> list[str]:
+        """Those that the light ranker may use, since it needs them for every candidate."""
+        return [name for name in names if name.partition(":")[0] not in _COSTLY]
 
     def column(self, pairs: Pairs, name: str) -> np.ndarray:
         if name not in pairs.computed:

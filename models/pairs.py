@@ -84,15 +84,16 @@ class Match:
             slots[keys.ravel()] = np.arange(1, keys.size + 1)
             slots[0] = 0
             self._keys, self._found = slots[keys.ravel()], slots.take(queries)
+            self._used, self._size = slice(None), 1
             return
-        owned = keys.reshape(len(keys), -1) + (np.arange(len(keys))[:, None] << 32)
-        distinct, self._keys = np.unique(
-            np.append(0, owned * (keys.reshape(owned.shape) > 0)), return_inverse=True
-        )
-        self._keys = self._keys[1:]
-        wanted = (queries.T + (viewer << 32)).T
-        nearest = np.searchsorted(distinct, wanted).clip(max=len(distinct) - 1)
-        self._found = nearest * (distinct[nearest] == wanted)
+        flat = keys.ravel()
+        self._used = np.flatnonzero(flat)  # most are padding
+        owned = flat[self._used] + (self._used // (keys.size // len(keys)) << 32)
+        wanted = (queries.T + (viewer << 32)).T * (queries > 0)
+        distinct, found = np.unique(np.append(0, wanted), return_inverse=True)
+        nearest = np.searchsorted(distinct, owned).clip(max=len(distinct) - 1)
+        self._keys = nearest * (distinct[nearest] == owned)
+        self._found, self._size = found[1:].reshape(queries.shape), len(distinct)
 
     def __call__(self, weights: np.ndarray | float = 1.0) -> np.ndarray:
         """For each query, the total weight of the keys equal to it."""
@@ -100,7 +101,7 @@ class Match:
         spread = np.broadcast_to(
             weights.reshape(weights.shape + (1,) * (len(self._shape) - weights.ndim)), self._shape
         )
-        totals = np.bincount(self._keys, spread.ravel()).astype(np.float32)
+        totals = np.bincount(self._keys, spread.ravel()[self._used], self._size).astype(np.float32)
         totals[0] = 0
         return totals.take(self._found)
 

@@ -1,0 +1,49 @@
+"""A tiny simulated world and a bundle trained on it, made once in each test process."""
+
+import atexit
+import shutil
+import tempfile
+from contextlib import closing
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from feedloom.data.importing import import_paths
+from feedloom.data.settings import load_settings
+from feedloom.data.simulator import World, simulate
+from feedloom.data.store.database import Store
+from feedloom.data.times import parse_time
+from feedloom.models import shelf
+from feedloom.training.train import Trained, train
+
+END = parse_time("2026-06-28T12:00:00Z")
+
+
+class Tiny(NamedTuple):
+    world: World
+    tables: Path
+    home: Path
+    """Imported, with no model. Leave it as it is, and use `copy_home`."""
+    trained: Trained
+
+
+@cache
+def tiny():
+    """120 users (`u0`…), 700 posts (`p0`…) and 24,000 actions over the 4 days up to `END`."""
+    folder = Path(tempfile.mkdtemp(prefix="feedloom-tiny-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    world = simulate(folder / "tables", users=120, posts=700, actions=24_000, days=4, end=END)
+    (folder / "home").mkdir()
+    (folder / "home" / "feedloom.toml").write_text('clock = "events"\n')
+    with closing(Store(load_settings(folder / "home"))) as store:
+        import_paths(store, [folder / "tables"])
+        return Tiny(world, folder / "tables", folder / "home", train(store))
+
+
+def copy_home(home, promoted=True):
+    """Make `home` a copy of the tiny world's, by default with its bundle promoted as version 1."""
+    shutil.copytree(tiny().home, home, dirs_exist_ok=True)
+    if promoted:
+        with closing(Store(load_settings(home))) as store:
+            shelf.promote(store, shelf.publish(store, tiny().trained.bundle))
+    return home
