@@ -13,7 +13,6 @@ from ..candidates.sources import Query
 from ..data.settings import Settings
 from ..models.features import Features
 from ..models.pairs import Pairs
-from ..models.tables import turns
 from . import filters, plugins, rerank
 from .formula import formula
 from .request import Request
@@ -97,9 +96,7 @@ class Funnel:
         rules, batch = request.settings.rules, request.settings.for_you.heavy_candidates
         with request.stage("light", len(pairs), optional=False) as stage:
             order = np.argsort(-self._score(request, pairs, "light").total, kind="stable")
-            # The reranker can only vary what the batch holds, so no author takes over a quarter of it.
-            crowding = turns(pairs.author[order]) // max(batch // 4, 1) if rules.author_gap else 0 * order
-            order = order[np.argsort(crowding, kind="stable")]
+            order = rerank.uncrowd(order, pairs, rules, batch)
             order = rerank.share_network(order, pairs.followed, rules.out_of_network_share)
             if len(order) and rules.fresh_position:
                 order = rerank.reserve(order, rerank.is_fresh(pairs, rules), batch)
@@ -110,7 +107,9 @@ class Funnel:
         with request.stage("heavy", len(pairs), optional=False):
             return self._score(request, pairs, "heavy")
 
-    def rerank(self, request: Request, pairs: Pairs, scores: np.ndarray, earlier: np.ndarray) -> Reranked:
+    def rerank(
+        self, request: Request, pairs: Pairs, scores: np.ndarray, earlier: np.ndarray, last: bool
+    ) -> Reranked:
         """`earlier` holds the rows of the scroll's earlier batches."""
         if not len(pairs):
             return Reranked(np.zeros(0, np.int64), scores, {})
@@ -130,7 +129,9 @@ class Funnel:
             scores = scores * decay
             held = np.isin(rerank.threads(pairs.state, pairs.rows), rerank.threads(pairs.state, earlier))
             gaps = [rule(pairs, rules) for rule in SPACINGS]
-            order = rerank.spread(np.argsort(-scores, kind="stable"), gaps, held & rules.one_per_thread)
+            order = np.argsort(-scores, kind="stable")
+            order = order if last else rerank.leave_room(order, pairs.author, rules.author_gap)
+            order = rerank.spread(order, gaps, held & rules.one_per_thread)
             if not len(earlier):
                 # A post that breaks a spacing rule further up is no gift to the reader.
                 clashes = np.stack(gaps)[:, order[: rules.fresh_position]].any((0, 1))

@@ -178,9 +178,11 @@ class Pager:
         predictions = (
             np.array(list(scores.predictions.values())).reshape(len(scores.predictions), len(pairs)).T
         )
-        order, total, multipliers = self._funnel.rerank(
-            self.request, pairs, scores.total, pairs.posts.rows(self.scroll.posts[:start])
+        earlier, last = (
+            pairs.posts.rows(self.scroll.posts[:start]),
+            start + len(pairs) == len(self.scroll.posts),
         )
+        order, total, multipliers = self._funnel.rerank(self.request, pairs, scores.total, earlier, last)
         factors = {name: values[order] for name, values in multipliers.items()}
         return Batch(
             self._ranking(scores.ranker),

@@ -80,6 +80,23 @@ def similar_text(pairs: Pairs, rules: Rules) -> np.ndarray:
     )
 
 
+def uncrowd(order: np.ndarray, pairs: Pairs, rules: Rules, batch: int) -> np.ndarray:
+    """Spacing can only vary what a batch holds, so an author's or a thread's surplus waits for a later one."""
+    rounds = np.zeros(len(order), np.int64)
+    if rules.author_gap:
+        rounds = turns(pairs.author[order]) // max(batch // 10, 1)
+    if rules.one_per_thread:
+        rounds = np.maximum(rounds, turns(threads(pairs.state, pairs.rows[order])))
+    return order[np.argsort(rounds, kind="stable")]
+
+
+def leave_room(order: np.ndarray, authors: np.ndarray, gap: int) -> np.ndarray:
+    """Decay sinks an author's posts together. Lift them just enough that their gaps fit before the end."""
+    latest = len(order) - 2 * gap * turns(authors[order[::-1]])[::-1]
+    wanted = np.arange(len(order))
+    return order[np.argsort(np.minimum(wanted, np.maximum(latest, wanted / 2)), kind="stable")]
+
+
 def spread(order: np.ndarray, gaps: Sequence[np.ndarray], held: np.ndarray) -> np.ndarray:
     """Take the best post that keeps its gaps; if none does, the best that breaks the last rules only.
 

@@ -7,6 +7,8 @@ from hypothesis import settings as hypothesis_settings
 from feedloom.data.settings import load_settings
 from feedloom.data.store.database import Store
 
+from support.engines import Postgres
+
 hypothesis_settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -21,3 +23,27 @@ def store(tmp_path):
     store = Store(load_settings(tmp_path / "home", clock="events"))
     yield store
     store.close()
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def new_store(request, tmp_path):
+    """Makes empty stores, by the events clock, on each engine in turn."""
+    server = request.getfixturevalue("postgres") if request.param == "postgresql" else None
+    stores = []
+
+    def make(**settings):
+        engine = {"database_url": server.new_database()} if server else {}
+        stores.append(
+            Store(load_settings(tmp_path / f"home{len(stores)}", **{"clock": "events", **engine, **settings}))
+        )
+        return stores[-1]
+
+    yield make
+    for store in stores:
+        store.close()

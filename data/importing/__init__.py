@@ -1,7 +1,7 @@
 """`feedloom import`: files stream through the one writer in batches.
 
-Each batch is a transaction and a stored row is a duplicate the next time, so an import that was
-interrupted needs only to be run again.
+A batch is stored whole or not at all, and a stored row is a duplicate the next time, so an import
+that was interrupted needs only to be run again.
 """
 
 import gc
@@ -25,8 +25,8 @@ from .tables import table_inputs
 
 __all__ = ["Report", "import_paths"]
 
-_LOCK_SECONDS = 0.8  # what a batch aims to take, since a server's writes wait behind it
-_FEWEST_ROWS, _MOST_ROWS = 2_000, 50_000
+_LOCK_SECONDS = 0.5  # what writing a batch aims to take, since a server's writes wait behind it
+_FEWEST_ROWS, _MOST_ROWS = 5_000, 20_000
 _MOST_TEXT = 16 << 20
 _MOST_NOTES = 200
 

@@ -1,20 +1,36 @@
 """The type of an attribute column, which its values suggest unless `[attributes]` declares it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from .cells import AmbiguousNumber, is_missing, read_number
 from .options import DecimalMark
 
 _LEADING_ZERO = re.compile(r"0\d")  # a postcode or a product code, not an amount
+_FAILED_SUM = re.compile(r"#[A-Z/0]+[!?]|[+-]?inf(inity)?", re.IGNORECASE)
 _MOST_NAMES = 10_000
 
 
-def suggested_type(cell: Any, is_text: bool, decimal: DecimalMark | None) -> str | None:
+def attribute_types(
+    cells: Iterable[tuple[str, Any, bool]], decimal: DecimalMark | None, note: Callable[[str], None]
+) -> dict[str, str]:
+    """One type for each name, from `(name, cell, is_text)`. Where the cells disagree, it is a category."""
+    examples: dict[str, dict[str, str]] = {}
+    for name, cell, is_text in cells:
+        if (name in examples or len(examples) < _MOST_NAMES) and (type := _suggested(cell, is_text, decimal)):
+            examples.setdefault(name, {}).setdefault(type, str(cell)[:40])
+    types = {name: next(iter(found)) if len(found) == 1 else "category" for name, found in examples.items()}
+    for name, found in examples.items():
+        mixed = f", since it mixes {' and '.join(map(repr, found.values()))}; [attributes] can say otherwise"
+        note(f"attributes.{name[:80]} is read as a {types[name]}{mixed if len(found) > 1 else ''}")
+    return types
+
+
+def _suggested(cell: Any, is_text: bool, decimal: DecimalMark | None) -> str | None:
     """`is_text`: the file has no types of its own. Elsewhere a string is a category, as in the API."""
     cell = cell.strip() if isinstance(cell, str) else cell
-    if cell is None or is_missing(cell):
+    if cell is None or is_missing(cell) or (is_text and _FAILED_SUM.fullmatch(cell)):
         return None
     if isinstance(cell, bool) or (is_text and cell.lower() in ("true", "false")):
         return "boolean"
@@ -24,12 +40,3 @@ def suggested_type(cell: Any, is_text: bool, decimal: DecimalMark | None) -> str
         return "number" if isinstance(read_number(cell, decimal), int | float) else "category"
     except ValueError as error:
         return "number" if isinstance(error, AmbiguousNumber) else "category"
-
-
-def agreed_types(suggestions: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """One type for each name. Where its values disagree, it is a category."""
-    types: dict[str, str] = {}
-    for name, type in suggestions:
-        if name in types or len(types) < _MOST_NAMES:
-            types[name] = type if types.get(name, type) == type else "category"
-    return types

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
@@ -81,13 +82,15 @@ def identifier(cell: Any) -> Any:
 
 
 def read_number(cell: Any, decimal: DecimalMark | None) -> Any:
+    if type(cell) is str and cell.isdecimal():
+        return float(cell)
     if is_missing(cell):
         return None
     if type(cell) is not str:
         return float(cell) if isinstance(cell, Decimal) else cell
     if _PLAIN_NUMBER.fullmatch(cell) and not (decimal == "comma" and "." in cell):
         return float(cell)
-    text = " ".join(cell.split()).replace("−", "-")
+    text = " ".join(unicodedata.normalize("NFKC", cell).split()).replace("−", "-")
     meanings = {
         float(re.sub(r"[^\d.+-]", "", text if mark == "point" else text.replace(".", "").replace(",", ".")))
         for mark, pattern in _WRITTEN_NUMBER.items()

@@ -1,36 +1,68 @@
 """Where batches go: the store, or for a dry run a copy of it."""
 
 import sqlite3
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
-from sqlalchemy import Connection, StaticPool, create_engine, select
+from sqlalchemy import Connection, StaticPool, create_engine, event, select
 
 from ..events import EraseUser, Event
 from ..store.database import Store
 from ..store.schema import core
 from ..store.sql import insert_rows
+from ..store.turns import anyone_waits
 from ..store.writer import Receipt, write, write_within
 
 Write = Callable[[Sequence[Event], Sequence[int | None]], Receipt]
 
+_LONGEST_TRANSACTION = 10  # seconds
 _CACHE = "PRAGMA cache_size = -400000"  # KiB. Index pages are hit at random, and a miss is a system call.
 
 
 @contextmanager
 def the_store(store: Store) -> Iterator[Write]:
-    def commit(events: Sequence[Event], known_at: Sequence[int | None]) -> Receipt:
-        if not store.is_sqlite or any(type(event) is EraseUser for event in events):
-            return write(store, events, imported=True, known_at=known_at)
-        with store.transaction() as connection:
-            connection.exec_driver_sql(_CACHE)
-            return write_within(connection, store, events, imported=True, known_at=known_at)
+    if not store.is_sqlite:
+        yield lambda events, known_at: write(store, events, imported=True, known_at=known_at)
+        return
+    with closing(Store(store.settings)) as own, ExitStack() as transaction:
+        event.listen(own.engine, "checkout", lambda connection, *_: connection.execute(_CACHE))
+        yield _SharedTransactions(own, transaction).write
 
-    try:
-        yield commit
-    finally:
-        store.engine.dispose()  # gives the cache back
+
+class _SharedTransactions:
+    """A commit writes out every index page that was touched, which in a large store is most of them.
+
+    So batches share a transaction, but only while no other writer waits.
+    """
+
+    def __init__(self, store: Store, transaction: ExitStack) -> None:
+        self._store = store
+        self._transaction = transaction
+        self._connection: Connection | None = None
+        self._started = self._commit_at = time.monotonic()
+
+    def write(self, events: Sequence[Event], known_at: Sequence[int | None]) -> Receipt:
+        if any(type(event) is EraseUser for event in events):  # `write` also clears the write-ahead file
+            self._commit()
+            return write(self._store, events, imported=True, known_at=known_at)
+        if self._connection is None:
+            self._connection = self._transaction.enter_context(self._store.transaction())
+            # An interruption loses the open transaction, so it stays a small part of the work done.
+            now = time.monotonic()
+            self._commit_at = now + min((now - self._started) / 4, _LONGEST_TRANSACTION)
+        receipt = write_within(self._connection, self._store, events, imported=True, known_at=known_at)
+        if time.monotonic() > self._commit_at or anyone_waits(self._store.engine):
+            self._commit()
+        return receipt
+
+    def _commit(self) -> None:
+        self._transaction.close()
+        self._connection = None
+        for _ in range(20):  # those who wait try again every tenth of a second
+            if anyone_waits(self._store.engine):
+                time.sleep(0.01)
 
 
 @contextmanager

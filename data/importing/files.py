@@ -115,7 +115,7 @@ def json_rows(source: Source) -> Iterator[Row]:
         try:
             row = too_long() if len(line) > MAX_LINE else from_json(line)
         except (ValueError, TypeError) as error:
-            cause = str(error).replace("line 1 ", "")
+            cause = str(error).replace("line 1 ", "").replace(" at line 2 column 0", "")
             row = text_fault(line) or FeedloomError(f"not JSON ({cause}); write one object on each line")
         if type(row) is dict:
             waste.size = 0

@@ -14,6 +14,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MILLISECOND = timedelta(milliseconds=1)
 _NUMBER = re.compile(r"[0-9]+(\.[0-9]+)?")
 _COMPACT = re.compile(r"(19[7-9]\d|20\d\d)(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\d{6})?")
+_DAY_NUMBER = re.compile(r"[34]\d{4}\.\d{4,}")  # too fine to be epoch seconds, which stop at milliseconds
 _NUMERIC_DATE = re.compile(r"(?<![\d:./+-])(\d{1,2})([-/. ]) ?(\d{1,2})\2 ?(\d{4}|\d\d)(?![\d:])")
 # In "GMT+0800 (China Standard Time)" the offset says it all, and dateutil would flip its sign.
 _ZONE_NAME = re.compile(r"(GMT|UTC) ?(?=[+-]\d)|\s*[(\[][^)\]]*[)\]]$|(?<=[+-]\d{4}) [A-Z]{3,5}$")
@@ -26,15 +27,17 @@ class Moments:
         self._order = order
 
     def read(self, value: object) -> Millis:
-        if isinstance(value, str):
+        if type(value) is str:
+            if value[-1:] == "Z" and "1970" <= value < "3":  # most times, so worth a short cut
+                try:
+                    return Millis((datetime.fromisoformat(value) - _EPOCH) // _MILLISECOND)
+                except (ValueError, TypeError):
+                    pass
             value = self._from_text(value.strip())
         if isinstance(value, date):
             moment = value if isinstance(value, datetime) else datetime(value.year, value.month, value.day)
-            millis = ((moment if moment.tzinfo else self._zoned(moment)) - _EPOCH) // _MILLISECOND
-            if millis < 0:
-                raise ValueError(f"{moment.date()} is before 1970, the earliest time that can be stored")
-            return Millis(millis)
-        if isinstance(value, Decimal):
+            value = moment if moment.tzinfo else self._zoned(moment)
+        elif isinstance(value, Decimal):
             value = float(value)
         if isinstance(value, int | float) and 10**15 <= value < 10**19:  # microseconds, or nanoseconds
             value = value // 1000 if value < 10**17 else value // 10**6
@@ -48,6 +51,8 @@ class Moments:
                 return datetime.fromisoformat(text)
             except ValueError:
                 return self._spelt_out(text)
+        if _DAY_NUMBER.fullmatch(text):
+            raise ValueError(f"{text!r} looks like a spreadsheet's day number; format the column as a date")
         if not _COMPACT.fullmatch(text):
             return int(text) if text.isdigit() else float(text)
         if len(text) == 8 and self._order != "ymd":

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..errors import FeedloomError
 from . import cells
-from .attributes import agreed_types, suggested_type
+from .attributes import attribute_types
 from .columns import ATTRIBUTE, EVENTS, SHAPES, Columns
 from .delimited import delimited_rows, find_header
 from .files import Row, Source, find_sources, json_rows, parquet_rows
@@ -36,14 +36,13 @@ def table_inputs(
             tables.append(Table(source, columns, readers, note))
         except FeedloomError as error:
             raise FeedloomError(f"{source.path}: {error}. Nothing was imported", error.code) from None
-    types = agreed_types(
-        (name, type)
+    undeclared = (
+        (name, cell, table.is_text)
         for table in tables
         for name, cell in table.attributes()
-        if name not in declared and (type := suggested_type(cell, table.is_text, options.decimal))
+        if name not in declared
     )
-    for name, type in types.items():
-        note(f"attributes.{name[:80]} is read as a {type}")
+    types = attribute_types(undeclared, options.decimal, note)
     readers |= {ATTRIBUTE + name: readers[type] for name, type in {**types, **declared}.items()}
     return [(table.source, table.events()) for table in tables]
 
@@ -72,6 +71,7 @@ class Table:
 
     def events(self) -> Iterator[Row]:
         plan = self._plan(self._names) if self.is_text else []
+        line = 0
         for line, size, row in self._rows():
             try:
                 if type(row) is list:
@@ -83,6 +83,8 @@ class Table:
             except FeedloomError as error:
                 row = error
             yield line, size, row
+        if not line:
+            self._note("it holds no rows")
 
     def attributes(self) -> Iterator[tuple[str, Any]]:
         """The name and the cell, for every cell of an attribute column."""

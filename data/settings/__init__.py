@@ -17,6 +17,7 @@ from .delivery import Fanout
 from .ranking import ForYou, LiveState, Plugins, Rules, Text
 from .section import Section
 from .serving import Auth, Experiments, Limits, Retention, Server
+from .tracking import Tracking
 from .training import Training
 
 _PREFIX = "FEEDLOOM_"
@@ -44,6 +45,7 @@ class Settings(Section):
     text: Text = Text()
     plugins: Plugins = Plugins()
     training: Training = Training()
+    tracking: Tracking = Tracking()
     auth: Auth = Auth()
     limits: Limits = Limits()
     server: Server = Server()

@@ -40,6 +40,7 @@ class PostRow:
 
 _POST_COLUMNS = tuple(field.name for field in fields(PostRow))
 _post_values = attrgetter(*_POST_COLUMNS)
+_OPTIONAL = [column.name for column in core.log.c if column.nullable]
 _UPDATE_POST = update(core.posts).where(core.posts.c.id == bindparam("number"))
 _LAST_NAME = select(func.coalesce(func.max(core.names.c.id), 0))
 
@@ -138,7 +139,7 @@ class Batch:
         ]
         if changed:
             connection.execute(_UPDATE_POST, changed)
-        insert_rows(connection, core.log, log.COLUMNS, list(map(log.as_row, self.entries)))
+        self._insert_entries()
         bodies = [(seq, log.encode(body)) for seq, body in self.bodies.items()]
         insert_rows(connection, core.bodies, ("seq", "body"), bodies)
         now = wall_clock()
@@ -151,3 +152,9 @@ class Batch:
             newest_at=max(before.newest_at, max((entry.at for entry in self.entries), default=0)),
             erasure_keys=self.erasure_keys,
         )
+
+    def _insert_entries(self) -> None:
+        """Most batches have columns that are all NULL, and SQLite's driver is slow to bind one."""
+        unused = [name for name in _OPTIONAL if set(map(attrgetter(name), self.entries)) <= {None}]
+        columns = [name for name in log.COLUMNS if name not in unused]
+        insert_rows(self.connection, core.log, columns, list(map(attrgetter(*columns), self.entries)))

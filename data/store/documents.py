@@ -80,11 +80,13 @@ class Documents:
 
     def delete(self, event: DeletePost, entry: Entry) -> bool:
         row = self.batch.post(event.post_id)
-        if row.deleted or ids.tombstone_key(row.public_id):
+        if row.deleted:
             return False
         entry.kind, entry.target, row.deleted = Kind.DELETE, row.id, True
-        self._posts[row.id].append((self.batch.append(entry), {}))
         self.batch.changed_posts.add(row.id)
+        if ids.tombstone_key(row.public_id):  # from an export: an erased post has a row and no entries
+            return True
+        self._posts[row.id].append((self.batch.append(entry), {}))
         if row.author:
             self._implied.append((row, entry))
         return True
@@ -186,8 +188,9 @@ class Documents:
     @staticmethod
     def _is_new(versions: Versions, entry: Entry, body: Body, timed: bool) -> bool:
         if timed:
-            sent = (entry.kind, entry.sent_at or entry.at, body)
-            return all((old.kind, old.sent_at or old.at, old_body) != sent for old, old_body in versions)
+            sent = entry.sent_at or entry.at
+            alike = (old for old, old_body in versions if (old.kind, old_body) == (entry.kind, body))
+            return not any(sent in (old.at, old.sent_at) for old in alike)
         # An event with no time comes after all before it, even within one millisecond.
         entry.at = max([entry.at, *(old.at + 1 for old, _ in versions)])
         awaits_post = entry.kind == Kind.EDIT and all(old.kind != Kind.POST for old, _ in versions)

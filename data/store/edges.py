@@ -112,8 +112,8 @@ class Edges:
         if group or not timed:
             rivals = [old for old in group if old.action == entry.action and old.kind == entry.kind]
             if timed:
-                sent = (entry.sent_at or entry.at, _what(entry))
-                if any((old.sent_at or old.at, _what(old)) == sent for old in rivals):
+                sent, what = entry.sent_at or entry.at, _what(entry)
+                if any(sent in (old.at, old.sent_at) and _what(old) == what for old in rivals):
                     return False
             elif _changes_nothing(entry, rivals):
                 return False

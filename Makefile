@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Where set-up puts programs that come from micromamba.
+export PATH := $(PATH):$(CURDIR)/.venv/redis/bin:$(CURDIR)/.venv/postgres/bin
+
+.PHONY: demo test lint setup redis test-programs
+
+demo: setup
+	$(BIN)/feedloom demo
+
+test: lint test-programs
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright
+
+setup: .venv/installed redis
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Feedloom needs Python 3.11 or later: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+redis: .venv/installed
+	@sh deploy/install.sh openmp redis
+
+test-programs:
+	@sh deploy/install.sh postgres chromium

@@ -1,0 +1,34 @@
+#!/bin/sh
+# Installs those of the named programs that are missing: openmp, redis, postgres, chromium.
+# Run from the repository's root. One that cannot be installed is reported, and the rest go on.
+
+has() { command -v "$1" >/dev/null 2>&1; }
+
+apt() {
+    has apt-get || return 1
+    as_root=""
+    [ "$(id -u)" = 0 ] || { has sudo && as_root=sudo; } || return 1
+    $as_root apt-get update -qq &&
+        $as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$@" >/dev/null
+}
+
+homebrew() { has brew && brew install "$@"; }
+
+conda_forge() { has micromamba && micromamba create -q -y -p "$PWD/.venv/$1" -c conda-forge "$2"; }
+
+openmp() { .venv/bin/python -c 'import lightgbm' 2>/dev/null || apt libgomp1 || homebrew libomp; }
+
+redis() {
+    has valkey-server || has redis-server || apt redis-server || homebrew redis || conda_forge redis redis-server
+}
+
+postgres() {
+    has initdb || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 ||
+        apt postgresql || conda_forge postgres postgresql
+}
+
+chromium() { env chromium --version >/dev/null 2>&1 || apt chromium; }
+
+for program in "$@"; do
+    $program || echo "Could not install $program; install it by hand for the parts that need it." >&2
+done

@@ -1,0 +1,93 @@
+import os
+import stat
+import subprocess
+import sys
+from contextlib import closing, contextmanager
+
+import pytest
+from support.engines import RedisServer, free_port, wait_for
+from support.following import metric
+
+from feedloom.candidates.delivery import cache as module
+from feedloom.candidates.delivery.cache import Cache, CacheDown
+from feedloom.data.errors import FeedloomError
+from feedloom.data.settings import load_settings
+from feedloom.data.store.database import Store
+
+OWNER = """
+import sys
+from feedloom.candidates.delivery.cache import Cache
+from feedloom.data.settings import load_settings
+from feedloom.data.store.database import Store
+cache = Cache(Store(load_settings(sys.argv[1])))
+print("ready", flush=True)
+input()
+"""
+
+
+@contextmanager
+def opened(home, **settings):
+    with closing(Store(load_settings(home, **settings))) as store, closing(Cache(store)) as cache:
+        yield cache
+
+
+def server(cache):
+    with cache.use() as client:
+        return client.info()
+
+
+def test_the_private_server_is_shared_ends_with_a_killed_owner_and_is_restarted(tmp_path):
+    command = [sys.executable, "-c", OWNER, tmp_path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
+        assert owner.stdout.readline() == b"ready\n"
+        with opened(tmp_path) as cache:
+            first = server(cache)["run_id"]
+            owner.kill()
+            assert wait_for(lambda: server(cache)["run_id"] != first, ignoring=[CacheDown])
+
+
+def test_the_private_server_is_closed_to_others_and_ends_with_its_cache(tmp_path):
+    home = tmp_path / ("a home with a long name, 'quotes' and $signs " * 4)
+    with opened(home, fanout={"redis_memory_mb": 64}) as cache:
+        info = server(cache)
+        assert (info["tcp_port"], info["maxmemory"]) == (0, 64 << 20)
+        assert stat.S_IMODE((home / "redis.sock").stat().st_mode) == 0o600
+    with pytest.raises(ProcessLookupError):
+        os.kill(info["process_id"], 0)
+
+
+def test_a_failed_server_is_left_alone_for_a_while(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(module, "PAUSE_SECONDS", 3600)
+    with opened(tmp_path, redis_url=f"redis://:hunter2@127.0.0.1:{free_port()}") as cache:
+        failures = metric("redis_failures_total")
+        for _ in range(5):
+            with pytest.raises(CacheDown):
+                server(cache)
+    assert metric("redis_failures_total") == failures + 1
+    assert "redis_url" in caplog.text and "hunter2" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("url", "cluster", "message"),
+    [
+        ("127.0.0.1:{port}", False, "redis_url is not a URL"),
+        ("redis://:hunter2@127.0.0.1:port", False, "redis_url is not a URL"),
+        ("redis://:hunter2@127.0.0.1:{port}?colour=red", False, "redis_url is not a URL"),
+        ("redis://:hunter2-wrong@127.0.0.1:{port}", False, "password in redis_url"),
+        ("redis://:hunter2-wrong@127.0.0.1:{port}", True, "password in redis_url"),
+        ("redis://127.0.0.1:{port}", False, "password in redis_url"),
+        ("redis://:hunter2@127.0.0.1:{port}/99", False, "database number"),
+        ("redis://:hunter2@127.0.0.1:{port}", True, "unset redis_cluster"),
+        (None, True, "redis_url must name"),
+    ],
+)
+def test_a_misconfigured_url_is_refused_by_name(tmp_path, url, cluster, message):
+    with RedisServer(password="hunter2") as redis, pytest.raises(FeedloomError, match=message) as refusal:
+        opened(tmp_path, redis_url=url and url.format(port=redis.port), redis_cluster=cluster).__enter__()
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_an_unreachable_cluster_degrades(tmp_path):
+    url = f"redis://127.0.0.1:{free_port()}"
+    with opened(tmp_path, redis_url=url, redis_cluster=True) as cache, pytest.raises(CacheDown):
+        server(cache)

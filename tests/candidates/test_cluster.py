@@ -1,0 +1,89 @@
+import pytest
+from support.engines import RedisCluster, RedisServer, free_port, wait_for
+from support.following import Site, post, reads, relation
+
+from feedloom.candidates.delivery import cache
+from feedloom.candidates.delivery.rings import Rings
+from feedloom.data.errors import FeedloomError
+
+VIEWERS = [f"v{i}" for i in range(24)]
+
+
+@pytest.fixture
+def cluster():
+    with RedisCluster(replica=True) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def site(tmp_path, cluster, monkeypatch):
+    monkeypatch.setattr(cache, "PAUSE_SECONDS", 0.1)
+    settings = {"redis_url": cluster.url, "redis_cluster": True, "fanout": {"redis_timeout_ms": 2000}}
+    with Site(tmp_path, **settings) as site:
+        site.send(*(relation("follow", viewer, "a") for viewer in VIEWERS))
+        site.check(*VIEWERS)
+        publish(site)
+        yield site
+
+
+def publish(site):
+    site.send(post(f"p{len(site.events)}", "a"))
+    site.deliver()
+
+
+def viewers_on(site, node):
+    rings, keys = Rings(site.cache, site.store.settings.fanout), set(node.client.scan_iter())
+    return {viewer for viewer in VIEWERS if rings.key(site.user(viewer)).encode() in keys}
+
+
+def rebuilt(site):
+    """Whose reads need a rebuild, once Redis answers them."""
+    viewers = set()
+    for viewer in VIEWERS:
+        before = reads("rebuilt")
+        wait_for(lambda viewer=viewer: not site.page(viewer).degraded)
+        site.check(viewer)
+        if reads("rebuilt") > before:
+            viewers.add(viewer)
+    return viewers
+
+
+def test_a_lost_shard_degrades_and_rebuilds_only_its_own_readers(site, cluster):
+    assert all(viewers_on(site, node) for node in cluster.nodes)
+    queue = f"{site.cache.prefix}jobs:".encode()
+    keeps_no_queue = [n for n in cluster.nodes if not any(k.startswith(queue) for k in n.client.scan_iter())]
+    cluster.replica.kill()
+    node = keeps_no_queue[0]
+    lost = viewers_on(site, node)
+    node.kill()
+    publish(site)
+    assert {viewer for viewer in VIEWERS if site.page(viewer).degraded} == lost
+    site.check(*VIEWERS)
+    node.start()
+    cluster.wait_until_whole()
+    assert rebuilt(site) == lost
+    publish(site)
+    assert rebuilt(site) == set()
+
+
+def test_a_replica_that_missed_writes_is_promoted(site, cluster):
+    primary, replica = cluster.nodes[0], cluster.replica
+    moved = viewers_on(site, primary)
+    wait_for(lambda: replica.client.dbsize() == primary.client.dbsize())
+    replica.client.config_set("masterauth", "wrong")  # so that it cannot catch up again
+    replica.client.client_kill_filter(_type="master")
+    publish(site)
+    primary.kill()
+    site.check(*VIEWERS)
+    wait_for(lambda: replica.client.info("replication")["role"] == "master")
+    cluster.wait_until_whole()
+    assert viewers_on(site, replica) == moved
+    assert rebuilt(site) == moved
+    publish(site)
+    assert rebuilt(site) == set()
+
+
+def test_a_cluster_node_needs_its_setting(tmp_path):
+    with RedisServer("--cluster-enabled", "yes", "--cluster-port", str(free_port())) as node:
+        with pytest.raises(FeedloomError, match="set redis_cluster = true"):
+            Site(tmp_path, redis_url=node.url)

@@ -1,0 +1,153 @@
+import random
+
+import numpy as np
+import pytest
+
+from feedloom.data.settings import load_settings
+from feedloom.data.store.database import Store
+from feedloom.data.store.directory import post_numbers, user_number
+from feedloom.data.times import DAY
+from feedloom.models import snapshot, text
+from feedloom.models.entries import Log
+from feedloom.models.features import Features
+from feedloom.models.live import Live
+from feedloom.models.pairs import Pairs, Viewers
+from feedloom.models.state import State
+
+from support.api import action, follow, post
+from support.histories import START, history, in_batches, put
+
+USERS, POSTS = [f"u{n}" for n in range(5)], [f"p{n}" for n in range(12)]
+
+
+def features(store, state, users=USERS, posts=POSTS):
+    """Every feature of every pair, by name."""
+    with store.connect() as connection:
+        viewers = [user_number(connection, user) for user in users]
+        numbers = post_numbers(connection, posts)
+    rows = state.posts.rows([numbers[id] for id in posts])
+    viewers = Viewers(state, viewers, [START + DAY] * len(users), [None] * len(users))
+    pairs = Pairs(viewers, np.tile(rows, len(users)), np.repeat(np.arange(len(users)), len(rows)))
+    return {name: Features().column(pairs, name).tolist() for name in Features().names(state)}
+
+
+def replayed(store, size=50_000, before=None):
+    state = State(store.settings)
+    with store.snapshot() as connection:
+        for entries in Log(store).replay(connection, before, size):
+            state.fold(entries)
+    return state
+
+
+def started(store):
+    live = Live(store)
+    live.start()
+    return live
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_tailing_replaying_and_a_snapshot_agree_however_the_log_is_cut(new_store, seed):
+    store = new_store(clock="wall")
+    live = started(store)
+    # A repost that comes after actions on it moves them, which only a rebuild shows in full.
+    events = history(seed, size=300)
+    for batch in in_batches(events, random.Random(seed)):
+        live.catch_up(put(store, *batch).seq)
+    expected = features(store, replayed(store))
+    assert sum(len(set(column)) > 1 for column in expected.values()) > 20
+    assert features(store, live.state) == features(store, replayed(store, size=1)) == expected
+    snapshot.save(store, store.head(), live.state)
+    assert features(store, snapshot.load(store, store.head())) == expected
+
+
+def test_the_order_of_an_import_does_not_change_what_was_known_when(new_store):
+    events = [event | {"at": START + 1000 * index} for index, event in enumerate(history(1, size=200))]
+    forwards, backwards = new_store(), new_store()
+    put(forwards, *events, imported=True)
+    for batch in in_batches(events[::-1], random.Random(1)):
+        put(backwards, *batch, imported=True)
+    for before in (START + 60_000, START + 150_000, None):
+        assert features(forwards, replayed(forwards, before=before)) == features(
+            backwards, replayed(backwards, before=before)
+        )
+
+
+def test_repeating_or_redoing_an_action_gains_a_post_nothing(store):
+    put(store, post("once", "a", at=START), post("spam", "b", at=START))
+    put(
+        store,
+        *(
+            action("u0", id, name, value=600, at=START + 1)
+            for id in ("once", "spam")
+            for name in ("like", "dwell")
+        ),
+    )
+    for _ in range(20):
+        put(
+            store,
+            action("u0", "spam", type="undo_action"),
+            action("u0", "spam"),
+            action("u0", "spam", "dwell", value=1e9),
+        )
+    put(store, follow("u1", "u0"))
+    assert all(
+        once == spam for once, spam in features(store, replayed(store), ["u1"], ["once", "spam"]).values()
+    )
+
+
+def test_erasure_leaves_the_live_state_as_a_replay_would_count_it(store):
+    live = started(store)
+    live.catch_up(
+        put(store, post("p", "a"), post("q", "b", text="secret"), action("b", "p"), follow("b", "a")).seq
+    )
+    live.catch_up(put(store, {"type": "erase_user", "user_id": "b"}).seq)
+    live.close()
+    for state in (live.state, snapshot.load(store, store.head())):
+        assert (
+            not state.posts.counts.any()
+            and not state.posts.engagers.any()
+            and not state.users.followers.any()
+        )
+        assert text.token("secret") not in state.posts.tokens and not state.follows
+
+
+def test_past_its_caps_the_state_stays_level_and_recalls_from_sql(tmp_path):
+    store = Store(load_settings(tmp_path, clock="events", state={"max_posts": 100, "max_users": 100}))
+    put(store, post("old", "a", text="soup", tags=["food"]), action("fan", "old"), follow("fan", "a"))
+    live = started(store)
+    before = features(store, live.state, ["fan"], ["old"])
+    live.catch_up(put(store, *(post(f"p{n}", f"author{n}") for n in range(500))).seq)
+    assert max(live.state.posts.size, live.state.users.size) <= 101
+    with store.connect() as connection:
+        old, fan = post_numbers(connection, ["old"])["old"], user_number(connection, "fan")
+        assert not live.state.posts.rows([old]) and not live.state.users.rows([fan])
+        assert live.counts(connection, [old]) == {old: {"like": 1, "reply": 0, "repost": 0}}
+        live.recall_posts(connection, [old])
+        live.recall_user(connection, fan)
+    after = features(store, live.state, ["fan"], ["old"])
+    for name in ("age", "engagers", "post_lift:like", "followed", "author_affinity", "tag_affinity"):
+        assert after[name] == before[name] != [0]
+
+
+def test_a_snapshot_that_does_not_fit_is_not_used(store):
+    put(store, post("p", "a"))
+    started(store)
+    assert snapshot.load(store, store.head())
+    other_actions = Store(store.settings.changed({"actions": {"wave": 1}}))
+    assert snapshot.load(other_actions, store.head()) is None
+    put(store, post("q", "a", at=START), imported=True)
+    assert snapshot.load(store, store.head()) is None
+    (store.settings.home / "state.npz").write_bytes(b"PK cut short")
+    assert started(store).state.posts.size == 3
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [("Café in PARIS!", "paris, café in"), ("ＣＡＴ videos", "cat VIDEOS"), ("Привет, мир", "мир привет")],
+)
+def test_case_width_and_punctuation_do_not_change_a_word(one, other):
+    assert set(text.tokens(text.words(one), 8)) == set(text.tokens(text.words(other), 8)) != {0}
+
+
+def test_scripts_without_spaces_are_read_in_pairs():
+    assert list(text.words("这有剧透 go猫 🎉")) == ["这有", "有剧", "剧透", "go", "猫", "🎉"]

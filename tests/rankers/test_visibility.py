@@ -1,0 +1,166 @@
+from random import Random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.following import START, Site, follows, ids, post, relation
+from support.reference import Reference
+from support.strategies import USERS, Script
+
+from feedloom.data.events import fold_case
+from feedloom.data.store.directory import post_numbers
+from feedloom.rankers.following import user_posts
+from feedloom.rankers.muted_words import mentions
+from feedloom.rankers.visibility import QUOTE_DEPTH, ContentCache
+
+
+@pytest.fixture
+def site(tmp_path):
+    with Site(tmp_path) as site:
+        yield site
+
+
+def rule(site, viewer, post_id):
+    with site.reader(viewer) as reader:
+        return reader.why_hidden(post_numbers(reader.connection, [post_id]).get(post_id, 0))
+
+
+def mute_word(word, **fields):
+    return {"type": "mute_word", "user_id": "v", "word": word, **fields}
+
+
+@settings(max_examples=40)
+@given(seed=st.integers(0, 2**32))
+def test_visibility_equals_the_reference_in_any_order_of_arrival(tmp_path_factory, seed):
+    random, script = Random(seed), Script(START)
+    events = [script.event(random) for _ in range(150)]
+    erasures = [event for event in events if event["type"] == "erase_user"]
+    others = [event for event in events if event not in erasures]
+    random.shuffle(others)
+    with Site(tmp_path_factory.mktemp("home")) as site:
+        for batch in (others[:50], others[50:100], others[100:], erasures):
+            site.send(*batch)
+            reference = site.reference()
+            for viewer in (*USERS, None):
+                allowed = {id for id in script.post_ids if reference.visible(viewer, id)}
+                assert site.visible(viewer, script.post_ids) == allowed
+        site.check(*USERS)
+        with site.reader("ann") as reader:
+            profile = ids(user_posts(reader, site.user("bo"), 100, None))
+    by_bo = sorted((e for e in reference.posts.values() if e["author_id"] == "bo"), key=lambda e: -e["at"])
+    assert profile == [e["post_id"] for e in by_bo if reference.visible("ann", e["post_id"])]
+
+
+def test_a_block_hides_reposts_quotes_and_replies_from_open_cursors_until_lifted(site):
+    """V1"""
+    site.send(*follows("v", "friend", "x"), post("old", "friend"), post("x1", "x", at=START - 10**9))
+    site.send(*(post(link, "friend", **{link: "x1"}) for link in ("repost_of", "quote_of", "reply_to")))
+    site.send(post("new", "friend"))
+    cursor = site.page("v", 1).before
+    everything = ["reply_to", "quote_of", "repost_of", "old", "x1"]
+    for blocker, blocked in (("v", "x"), ("x", "v")):
+        assert site.drain("v", before=cursor) == everything
+        site.send(relation("block", blocker, blocked))
+        assert site.drain("v", before=cursor) == ["old"]
+        site.send(relation("unblock", blocker, blocked))
+    assert site.drain("v", before=cursor) == everything
+
+
+def test_muted_words_are_whole_words_only_where_the_script_has_spaces(site):
+    """V3"""
+    site.send(*follows("v", "a"), mute_word("cat"), mute_word("剧透"))
+    site.send(*(post(text, "a", text=text) for text in ("education", "CAT!", "这里有剧透啊")))
+    assert site.drain("v") == ["education"]
+
+
+@pytest.mark.parametrize(
+    ("word", "text", "muted"),
+    [
+        ("cat", "concatenate the cat", True),
+        ("cat", "cats", False),
+        ("cat", "#cat", True),
+        ("#cat", "a#cat", True),
+        ("#cat", "cat", False),
+        ("cat", "我的cat很好", True),
+        ("cat", "❤️cat", True),
+        ("cat", "ＣＡＴ", True),
+        ("c++", "I like C++17", True),
+        ("c.t", "cat", False),
+        ("big dog", "a BIG\n dog", True),
+        ("straße", "STRASSE", True),
+        ("cafe", "cafe\u0301", False),
+        ("кот", "который", False),
+        ("कम", "कमी", False),
+        ("แมว", "ฉันรักแมวมาก", True),
+        ("ネタバレ", "これはﾈﾀﾊﾞﾚです", True),
+        ("🐈", "my🐈!", True),
+    ],
+)
+def test_muted_words_in_any_script(word, text, muted):
+    assert mentions(text, [fold_case(word)]) == muted
+    events = [mute_word(word, at=START), post("p", "a", text=text, at=START)]
+    assert Reference(events).visible("v", "p") != muted
+
+
+def test_followers_only_posts_reach_current_followers_alone(site):
+    """V4"""
+    site.send(*(event for user in ("fan", "leaver", "friend") for event in follows(user, "a")))
+    site.send(*(event for user in ("fan", "leaver", "stranger") for event in follows(user, "friend")))
+    site.send(post("p", "a", visibility="followers"), post("r", "friend", repost_of="p", at=START + 10**9))
+    assert site.drain("leaver") == ["r", "p"]
+    site.send(relation("unfollow", "leaver", "a"))
+    assert site.drain("fan") == ["r", "p"]
+    for viewer in ("leaver", "stranger", None):
+        assert (site.drain(viewer), site.visible(viewer, ["p", "r"])) == ([], set())
+
+
+def test_timed_mutes_end(site):
+    site.send(post("p", "a"), post("q", "b", text="cat"))
+    site.send(relation("mute", "v", "a", until=START + 60_000), mute_word("cat", until=START + 60_000))
+    assert site.visible("v", ["p", "q"]) == set()
+    site.send(post("later", "c", at=START + 60_000))
+    assert site.visible("v", ["p", "q"]) == {"p", "q"}
+
+
+def test_a_chain_of_quotes_counts_to_its_depth_through_deleted_links(site):
+    chain = [post(f"q{i + 1}", "a", quote_of=f"q{i}") for i in range(QUOTE_DEPTH + 1)]
+    site.send(post("q0", "x"), *chain, {"type": "delete_post", "post_id": "q1"}, relation("block", "x", "v"))
+    assert site.visible("v", [event["post_id"] for event in chain]) == {f"q{QUOTE_DEPTH + 1}"}
+
+
+def test_each_rule_has_a_name(site):
+    site.send(
+        *(post(name, name) for name in ("deleted", "author_suspended", "followers_only", "blocked", "muted")),
+        post("hidden", "a", hidden=True),
+        post("muted_word", "a", text="cat"),
+        post("unknown_post", "a", repost_of="circle"),
+        post("circle", "a", repost_of="unknown_post"),
+        post("own", "v", text="cat", hidden=True),
+        {"type": "delete_post", "post_id": "deleted"},
+        {"type": "user", "user_id": "author_suspended", "status": "suspended"},
+        {"type": "user", "user_id": "followers_only", "private": True},
+        relation("block", "blocked", "v"),
+        relation("mute", "v", "muted"),
+        mute_word("cat"),
+    )
+    for name in ("deleted", "author_suspended", "followers_only", "blocked", "muted", "hidden", "muted_word"):
+        assert rule(site, "v", name) == name
+    assert rule(site, "v", "unknown_post") == rule(site, "v", "never sent") == "unknown_post"
+    assert rule(site, "v", "own") is None
+
+
+def test_blocks_hold_past_the_limit_of_the_early_filter(site):
+    blockers = [f"u{i}" for i in range(2100)]
+    site.send(*(relation("block", user, "v") for user in blockers), *(post(user, user) for user in blockers))
+    with site.reader("v") as reader:
+        assert len(reader.silenced) == 2000
+    assert site.visible("v", blockers) == set()
+
+
+@pytest.mark.parametrize("max_bytes", [1, 10**6])
+def test_an_edit_shows_at_once_whatever_the_cache_holds(site, max_bytes):
+    site.contents = ContentCache(max_bytes)
+    site.send(post("p", "v", text="first"))
+    assert site.page("v").items[0][0].content == {"text": "first"}
+    site.send({"type": "edit_post", "post_id": "p", "text": "second"})
+    assert site.page("v").items[0][0].content == {"text": "second"}

@@ -1,0 +1,58 @@
+import json
+
+import pytest
+from support.api import action, follow, post, refused
+from typer.testing import CliRunner
+
+from feedloom.cli.main import app
+from feedloom.data.errors import FeedloomError
+
+
+@pytest.fixture
+def run(api):
+    def run(*arguments):
+        home = {"FEEDLOOM_HOME": str(api.services.settings.home), "FEEDLOOM_CLOCK": "events"}
+        return CliRunner(env=home).invoke(app, arguments, catch_exceptions=False)
+
+    return run
+
+
+def test_a_key_is_printed_alone_listed_and_revoked(api, run):
+    key = run("keys", "create", "--scope", "read", "--name", "[bold]web").stdout.removesuffix("\n")
+    api.page(key=key)
+    listed = json.loads(run("keys", "list", "--json").stdout)[-1]
+    assert key.startswith(listed["id"]) and (listed["scope"], listed["revoked_at"]) == ("read", None)
+    table = run("keys", "list").stdout
+    assert "[bold]web" in table and key not in table
+    run("keys", "revoke", listed["id"])
+    assert refused(api.get("/api/feed", key=key))[0] == 401
+    with pytest.raises(FeedloomError, match="keys list"):
+        run("keys", "revoke", "flk_none")
+
+
+def test_a_printed_token_acts_as_its_user(api, run):
+    api.send(post("p", "ann", visibility="followers"))
+    assert api.drain(feed="following", key=run("token", "ann").stdout.strip()) == ["p"]
+    assert run("token", "").exit_code == 2
+
+
+def test_feed_and_why_need_no_server_and_keep_text_as_text(api, run):
+    api.send(post("p1", "ann", text="[red]hi\x1b[2J"), post("p2", "cy"), follow("bob", "ann"))
+    api.send(action("bob", "p2", "seen"))
+    printed = run("feed", "bob").stdout
+    assert "[red]hi" in printed and "\x1b" not in printed and "formula" in printed
+    page = json.loads(run("feed", "bob", "--feed", "following", "--limit", "1", "--json").stdout)
+    assert page["items"] == api.page("bob", feed="following", limit=1)["items"]
+    assert "served" in run("why", "bob", "p1").stdout
+    assert json.loads(run("why", "bob", "p2", "--json").stdout)["outcome"] == "filtered"
+    assert "No event names nobody" in run("feed", "nobody").stderr
+
+
+def test_status_replay_and_backup(api, run, tmp_path):
+    api.send(post("p", "ann"), follow("bob", "ann"))
+    status = json.loads(run("status", "--json").stdout)
+    assert (status["users"], status["posts"], status["delivery"]["set_aside"]) == (2, 1, 0)
+    assert "sqlite" in run("status").stdout
+    assert run("replay").stdout == "0 handed back\n"
+    assert run("backup", str(tmp_path / "copy.db")).exit_code == 0 and (tmp_path / "copy.db").exists()
+    assert run("restore").exit_code == 2

@@ -1,0 +1,47 @@
+import json
+
+import pytest
+from sqlalchemy import select
+from support.api import follow, ids, post
+
+from feedloom.data.store.directory import post_numbers
+from feedloom.data.store.schema.serving import served
+from feedloom.serving import served as served_module
+
+
+def rows(api):
+    api.services.served.flush()
+    with api.services.store.connect() as connection:
+        return {row.request_id: row for row in connection.execute(select(served))}
+
+
+@pytest.mark.parametrize("feed", ["for_you", "following"])
+def test_each_page_is_logged_with_its_places_in_the_scroll(api, feed):
+    api.send(*(post(f"p{n}", "ann") for n in range(5)), follow("bob", "ann"))
+    api.page("bob", feed=feed, preview=True)
+    pages = list(api.pages("bob", feed=feed, limit=3, surface="home"))
+    logged = rows(api)
+    assert set(logged) == {page["request_id"] for page in pages}
+    assert {(row.feed, row.surface) for row in logged.values()} == {(feed, "home")}
+    with api.services.store.connect() as connection:
+        numbers = post_numbers(connection, [f"p{n}" for n in range(5)])
+    items = [item for page in pages for item in json.loads(logged[page["request_id"]].items)]
+    assert [item["position"] for item in items] == [0, 1, 2, 3, 4]
+    assert [item["post"] for item in items] == [numbers[id] for page in pages for id in ids(page)]
+
+
+def test_a_viewer_erased_before_the_flush_is_not_logged(api):
+    api.send(post("p", "ann"), follow("bob", "ann"), {"type": "user", "user_id": "cy", "status": "suspended"})
+    api.page("bob")
+    kept = api.page("cy")["request_id"]
+    api.send({"type": "erase_user", "user_id": "bob"})
+    assert list(rows(api)) == [kept]
+
+
+def test_the_queue_is_bounded_and_survives_a_failed_write(api, monkeypatch):
+    monkeypatch.setattr(served_module, "QUEUE", 3)
+    sent = [api.page(feed="following")["request_id"] for _ in range(5)]
+    with monkeypatch.context() as outage, pytest.raises(ZeroDivisionError):
+        outage.setattr(api.services.store, "transaction", lambda: 1 / 0)
+        api.services.served.flush()
+    assert set(rows(api)) == set(sent[:3])

@@ -1,0 +1,76 @@
+"""Random events among a few users, who get in each other's way often."""
+
+from .following import post, relation
+
+USERS = ["ann", "bo", "cy", "di", "ed", "flo"]
+HOUR = 3_600_000
+TEXTS = ["hello", "hello", "hello", "CAT!", "education", "这里有剧透啊", "我的cat很好", "big  Dog", "ｃａｔ"]
+WORDS = ["cat", "剧透", "big dog", "dog"]
+KINDS = {
+    "post": 40,
+    "follow": 10,
+    "unfollow": 3,
+    "delete_post": 3,
+    "edit_post": 3,
+    "user": 3,
+    "block": 1.5,
+    "unblock": 4,
+    "mute": 1.5,
+    "unmute": 3,
+    "mute_word": 1.5,
+    "unmute_word": 2,
+    "erase_user": 0.15,
+}
+
+
+class Script:
+    """Makes events from a `random.Random`. No two share a time, and one in seven is backdated."""
+
+    def __init__(self, start):
+        self.now = start
+        self.post_ids = []
+        self._count = 0
+
+    def event(self, random, kind=None, user=None):
+        kind = kind or random.choices(list(KINDS), list(KINDS.values()))[0]
+        self._count += 1
+        hours = random.choice([0, 0, 0, 1, 7, 30])
+        self.now += hours * HOUR
+        at = self.now - (random.choice([1, 48, 100]) * HOUR if random.random() < 1 / 7 else 0) + self._count
+        return {**self._fields(random, kind, user or random.choice(USERS)), "type": kind, "at": at}
+
+    def _fields(self, random, kind, user):
+        until = random.choice([None, self.now + 20 * HOUR]) if kind in ("mute", "mute_word") else None
+        timed = {"until": until} if until else {}
+        if kind == "post":
+            links = {
+                link: self._some_post(random)
+                for link, chance in (("reply_to", 0.2), ("quote_of", 0.25), ("repost_of", 0.25))
+                if random.random() < chance
+            }
+            self.post_ids.append(post_id := f"p{len(self.post_ids)}")
+            links = {link: target for link, target in links.items() if target != post_id}
+            return post(post_id, user, **links, **self._content(random))
+        if kind == "edit_post":
+            return {"post_id": self._some_post(random), **self._content(random)}
+        if kind == "delete_post":
+            return {"post_id": self._some_post(random)}
+        if kind == "user":
+            status = random.choice(["suspended", "active", "active", None])
+            return {"user_id": user, "status": status, "private": random.random() < 0.3}
+        if kind == "erase_user":
+            return {"user_id": user}
+        if kind.endswith("word"):
+            return {"user_id": user, "word": random.choice(WORDS), **timed}
+        return relation(kind, user, random.choice(USERS), **timed)
+
+    def _some_post(self, random):
+        """A recent one, or one that has yet to arrive."""
+        return f"p{max(0, len(self.post_ids) + random.choice([-6, -4, -3, -2, -2, -1, -1, -1, 1]))}"
+
+    def _content(self, random):
+        return {
+            "text": random.choice(TEXTS),
+            "visibility": random.choice([None] * 6 + ["public", "unlisted", "followers"]),
+            "hidden": random.random() < 0.05,
+        }
