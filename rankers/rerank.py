@@ -92,7 +92,8 @@ def uncrowd(order: np.ndarray, pairs: Pairs, rules: Rules, batch: int) -> np.nda
 
 def leave_room(order: np.ndarray, authors: np.ndarray, gap: int) -> np.ndarray:
     """Decay sinks an author's posts together. Lift them just enough that their gaps fit before the end."""
-    latest = len(order) - 2 * gap * turns(authors[order[::-1]])[::-1]
+    before, after = turns(authors[order]), turns(authors[order[::-1]])[::-1]
+    latest = len(order) - (before + after) - 2 * gap * after
     wanted = np.arange(len(order))
     return order[np.argsort(np.minimum(wanted, np.maximum(latest, wanted / 2)), kind="stable")]
 

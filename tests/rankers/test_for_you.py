@@ -193,9 +193,10 @@ def test_a_prolific_followee_does_not_crowd_out_quiet_ones(site, redis):
 
 def test_authors_are_spaced_across_pages(site):
     with site() as api:
-        api.send(*posts("a", 30, "a", START + HOUR), *posts("other", 600), follow("v", "a"))
+        api.send(*posts("a", 20, "a", START + HOUR), *posts("other", 600), follow("v", "a"))
         places = [place for place, id in enumerate(api.drain("v")) if id.startswith("a")]
-        assert places[0] == 0 and min(later - place for place, later in pairwise(places)) > 3
+        assert places[0] == 0 and places[-1] > 100
+        assert min(later - place for place, later in pairwise(places)) > 3
 
 
 def test_labels_drop_or_demote(site):
