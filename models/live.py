@@ -147,7 +147,7 @@ class Live:
                 if self._is_outdated(head) and time.monotonic() - since > _QUIET_SECONDS:
                     self._rebuild(stop)
                 self.catch_up(min(head.seq, self.state.seq + 50 * _STEP))
-                self._encode()
+                self.encode()
                 erased = self._erased_at and time.monotonic() - self._erased_at > 60
                 if erased or (
                     self.state.seq - self._saved_seq > _SNAPSHOT_EVERY and not self._is_outdated(head)
@@ -191,12 +191,12 @@ class Live:
             except OSError as error:
                 logger.warning("no snapshot was written, so the next start will be slower: %s", error)
 
-    def _encode(self) -> None:
-        """Give new posts their transformer vectors, off the request path."""
+    def encode(self) -> bool:
+        """Give some new posts their transformer vectors, off the request path. False if none waited."""
         with self.lock:
             waiting = sorted(self.state.unencoded, reverse=True)[:32]
         if not waiting or not self._log.transformer:
-            return
+            return False
         with self._store.connect() as connection:
             found = connection.execute(_CONTENTS, {"ids": waiting}).all()
         vectors = self._log.transformer.vectors(
@@ -210,6 +210,7 @@ class Live:
                     state.posts.embedding[row] = vectors[seq]
                     if state.posts.version[row] > seq:  # edited meanwhile
                         state.unencoded.add(post)
+        return True
 
     def _absent(self, posts: Sequence[int]) -> list[int]:
         table = self.state.posts
