@@ -1,10 +1,10 @@
-"""95% intervals for means, in which the user is the independent unit."""
+"""95% intervals for counts per user, from sums alone, so that a report's memory does not grow with users."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import sqrt
-from typing import TypedDict
+from typing import Any, TypedDict
 
-import numpy as np
 from scipy.special import stdtrit
 
 CONFIDENCE = 0.95
@@ -16,19 +16,6 @@ class Interval(TypedDict):
     mean: float | None
     low: float | None
     high: float | None
-
-
-def mean_interval(values: np.ndarray, clusters: np.ndarray | None = None) -> Interval:
-    """Values of one cluster, such as one viewer's requests, may be correlated. For a paired interval,
-    pass the differences."""
-    if not len(values):
-        return Interval(mean=None, low=None, high=None)
-    mean = float(values.mean())
-    cluster = np.arange(len(values)) if clusters is None else np.unique(clusters, return_inverse=True)[1]
-    residuals = np.bincount(cluster, values - mean)
-    freedom = len(residuals) - 1
-    variance = (residuals**2).sum() / len(values) ** 2 * (freedom + 1) / max(freedom, 1)
-    return _around(mean, variance, freedom)
 
 
 @dataclass
@@ -62,7 +49,7 @@ class Tally:
         return (self.count * self.squares - self.total**2) / (self.count**2 * max(self.count - 1, 1))
 
 
-def sign(interval: Interval) -> int:
+def sign(interval: Mapping[str, Any]) -> int:
     """1 if the whole interval is above zero, -1 if below, else 0."""
     low, high = interval["low"], interval["high"]
     return 0 if low is None or high is None else (low > 0) - (high < 0)

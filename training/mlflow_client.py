@@ -40,7 +40,10 @@ def open_mlflow(settings: Settings) -> Iterator[tuple["MlflowClient", str]]:
     """A client and the id of this home's MLflow experiment. Any failure inside is a `FeedloomError`."""
     url, login = _server(settings)
     try:
-        with _variables(_DEFAULTS | dict(os.environ) | login), (settings.home / "mlflow.lock").open("w") as lock:
+        with (
+            _variables(_DEFAULTS | dict(os.environ) | login),
+            (settings.home / "mlflow.lock").open("w") as lock,
+        ):
             fcntl.flock(lock, fcntl.LOCK_EX)  # or two commands could each register the same bundle
             from mlflow import MlflowClient  # takes seconds
 

@@ -4,9 +4,11 @@ SQL is the truth. A bundle's run is made from the stored bundle alone, so MLflow
 or from nothing.
 """
 
+import hashlib
 import io
 import re
 from collections.abc import Iterator, Mapping
+from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -14,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import orjson
 from sqlalchemy import select
 
+from ..data.errors import FeedloomError
 from ..data.settings import Settings
 from ..data.store.database import Store
 from ..data.store.schema.registry import bundles
@@ -34,8 +37,25 @@ RECORDED = ("clock", "actions", "for_you", "rules", "state", "text", "plugins", 
 _BUNDLE = "feedloom.bundle"
 
 
-def recorded_settings(settings: Settings) -> dict[str, Any]:
-    return settings.model_dump(mode="json", include=set(RECORDED))
+def provenance(settings: Settings) -> dict[str, Any]:
+    """What a result came from. The digest of the source tells an edited checkout from its release."""
+    package, digest = Path(__file__).parent.parent, hashlib.sha256()
+    for folder in ("data", "models", "candidates", "rankers", "training"):
+        for path in sorted((package / folder).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return {
+        "settings": settings.model_dump(mode="json", include=set(RECORDED)),
+        "code": {"version": metadata.version("feedloom"), "digest": digest.hexdigest()[:12]},
+    }
+
+
+def try_to_catch_up(store: Store) -> list[str]:
+    """A warning if it failed: the work itself is safe in SQL."""
+    try:
+        catch_up(store)
+    except FeedloomError as error:
+        return [f"{error}. Nothing is lost: the next `feedloom train` or `feedloom models ui` records it"]
+    return []
 
 
 def catch_up(store: Store) -> None:
@@ -64,7 +84,7 @@ def log_report(
     figures: Mapping[str, "Figure"] | None = None,
 ) -> None:
     """A run for a report that made no bundle. The numbers in `metrics`, or else in it, are the run's."""
-    params = {"settings": recorded_settings(store.settings)}
+    params = provenance(store.settings)
     files = {"report.json": _json(report), **_pictures(figures or {})}
     with open_mlflow(store.settings) as (client, experiment):
         _log_run(client, experiment, name, wall_clock(), {}, params, metrics or report, {}, files)
@@ -98,7 +118,9 @@ def _log_bundle(
     files = {"bundle.zip": archive, "report.json": _json(report)}
     params = {name: report.get(name) for name in ("settings", "code", "mode", "best", "heads")}
     params |= {"data": report.get("parts"), "trained_until": format_time(entry["trained_until"])}
-    metrics = {name: value for name, value in report.items() if name not in ("settings", "changes", "parts")}
+    metrics = {
+        name: value for name, value in report.items() if name not in ("settings", "changes", "parts", "code")
+    }
     curves = {
         f"loss.{network}.{part}": [(point[0], point[column]) for point in curve]
         for network, curve in report.get("curves", {}).items()
@@ -123,13 +145,18 @@ def _log_run(
 ) -> str:
     from mlflow.entities import Metric, Param
 
-    points = {key: [(0, value)] for key, value in _flat(metrics) if isinstance(value, int | float)} | {**curves}
+    points = {key: [(0, value)] for key, value in _flat(metrics) if isinstance(value, int | float)} | {
+        **curves
+    }
     started = ended - round(1000 * metrics.get("seconds", 0))
     run = client.create_run(experiment, started, tags, name).info.run_id
     client.log_batch(
         run,
         [Metric(key, float(y), ended, x) for key, line in points.items() for x, y in line if y is not None],
-        [Param(key.removeprefix("settings."), str(value)[:6000]) for key, value in dict(_flat(params)).items()],
+        [
+            Param(key.removeprefix("settings."), str(value)[:6000])
+            for key, value in dict(_flat(params)).items()
+        ],
     )
     with TemporaryDirectory() as folder:
         for file, content in files.items():

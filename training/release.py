@@ -1,0 +1,131 @@
+"""Which bundle serves: the gate that a new one must pass, and the operator's overrides."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ..data.errors import FeedloomError
+from ..data.settings import Settings
+from ..data.store.database import Store
+from ..models import plugins, shelf
+from ..models.bundle import Bundle
+from ..models.runtime import Runtime
+from . import tracking
+from .comparison import difference
+from .heldout import HeldOut
+from .intervals import sign
+from .train import Progress, train
+
+MIN_LISTS = 30  # judged lists on the gate; with fewer, luck decides
+
+
+def train_and_release(
+    store: Store,
+    progress: Progress = lambda step: None,
+    *,
+    changes: Mapping[str, Any] | None = None,
+    resume: bool = False,
+    promoting: bool = True,
+    record: bool = True,
+) -> dict[str, Any]:
+    """Train under the home's settings with `changes`, store the bundle, and promote it if it passes the gate.
+
+    Returns training's report, with `version`, `gate`, `promoted`, `serving` and `warnings`. Without `record`,
+    MLflow is left for a later `tracking.catch_up`.
+    """
+    varied = Store(store.settings.changed(changes or {}))
+    try:
+        trained = train(varied, progress, resume=resume)
+    finally:
+        varied.close()
+    progress("checking the gate")
+    verdict = judge(store, trained.bundle, trained.gate)
+    report = trained.bundle.manifest.report = trained.report | {
+        "gate": verdict,
+        "curves": trained.curves,
+        "changes": changes or {},
+        **tracking.provenance(varied.settings),
+    }
+    version = shelf.publish(store, trained.bundle)
+    if promoted := verdict["passed"] and promoting:
+        shelf.promote(store, version)
+    if record:
+        progress("recording in MLflow")
+    warnings = tracking.try_to_catch_up(store) if record else []
+    outcome = {"version": version, "promoted": promoted, "serving": serving(store)[0], "warnings": warnings}
+    return outcome | report
+
+
+def judge(store: Store, bundle: Bundle, gate: HeldOut) -> dict[str, Any]:
+    """The gate's verdict. It goes by the home's own settings, since those are what servers will run."""
+    verdict: dict[str, Any] = {
+        "passed": False,
+        "incumbent": None,
+        "over_formula": None,
+        "over_incumbent": None,
+    }
+    try:
+        _check(bundle, store.settings)
+    except FeedloomError as error:
+        return verdict | {"reason": f"servers would refuse it: {error}"}
+
+    gate = replace(gate, weights={name: store.settings.actions.get(name, 0.0) for name in gate.weights})
+    ours = gate.ndcg(gate.scores(bundle))
+    if len(ours) < MIN_LISTS:
+        return verdict | {"reason": _too_few(len(ours), "in the newest period")}
+    verdict["over_formula"] = difference(gate, ours, gate.ndcg(gate.scores("formula")))
+    if verdict["over_formula"]["mean"] <= 0:
+        return verdict | {"reason": "it does not beat the formula"}
+
+    version, incumbent = serving(store)
+    if incumbent is None:
+        return verdict | {"passed": True, "reason": "it beats the formula"}
+    verdict["incumbent"] = version
+    # Rows that the incumbent learned from would flatter it.
+    unseen = gate.since(incumbent.manifest.trained_until)
+    ours = unseen.ndcg(unseen.scores(bundle)) if len(unseen.rows) else ours[:0]
+    if len(ours) < MIN_LISTS:
+        return verdict | {"reason": _too_few(len(ours), f"that version {version} was not trained on")}
+    verdict["over_incumbent"] = difference(unseen, ours, unseen.ndcg(unseen.scores(incumbent)))
+    if sign(verdict["over_incumbent"]) < 0:
+        return verdict | {"reason": f"it is significantly worse than version {version}"}
+    reason = f"it beats the formula, and is not significantly worse than version {version}"
+    return verdict | {"passed": True, "reason": reason}
+
+
+def promote(store: Store, version: int) -> None:
+    """Past the gate, but never a bundle that servers would refuse."""
+    servable(store, version)
+    shelf.promote(store, version)
+
+
+def servable(store: Store, version: int) -> Bundle:
+    try:
+        bundle = shelf.load(store, version)
+        _check(bundle, store.settings)
+    except FeedloomError as error:
+        if error.code != "bad_bundle":
+            raise
+        raise FeedloomError(f"version {version} is refused: {error}", error.code) from None
+    return bundle
+
+
+def serving(store: Store) -> tuple[int, Bundle] | tuple[None, None]:
+    """As servers choose: the last promoted bundle that they can run."""
+    for version in shelf.promoted(store):
+        try:
+            return version, servable(store, version)
+        except FeedloomError as error:
+            if error.code != "bad_bundle":
+                raise
+    return None, None
+
+
+def _check(bundle: Bundle, settings: Settings) -> None:
+    Runtime(bundle, settings, plugins.features(settings))
+
+
+def _too_few(lists: int, where: str) -> str:
+    return (
+        f"the gate needs {MIN_LISTS} lists to judge by, and there are {lists} {where}; wait for more actions"
+    )
