@@ -17,7 +17,7 @@ from ..store.writer import Receipt, write, write_within
 
 Write = Callable[[Sequence[Event], Sequence[int | None]], Receipt]
 
-_LONGEST_TRANSACTION = 10  # seconds
+_LONGEST_TRANSACTION = 60  # seconds
 _CACHE = "PRAGMA cache_size = -400000"  # KiB. Index pages are hit at random, and a miss is a system call.
 
 
@@ -44,7 +44,7 @@ class _SharedTransactions:
         self._started = self._commit_at = time.monotonic()
 
     def write(self, events: Sequence[Event], known_at: Sequence[int | None]) -> Receipt:
-        if any(type(event) is EraseUser for event in events):  # `write` also clears the write-ahead file
+        if EraseUser in map(type, events):  # `write` also clears the write-ahead file
             self._commit()
             return write(self._store, events, imported=True, known_at=known_at)
         if self._connection is None:

@@ -40,7 +40,6 @@ class PostRow:
 
 _POST_COLUMNS = tuple(field.name for field in fields(PostRow))
 _post_values = attrgetter(*_POST_COLUMNS)
-_OPTIONAL = [column.name for column in core.log.c if column.nullable]
 _UPDATE_POST = update(core.posts).where(core.posts.c.id == bindparam("number"))
 _LAST_NAME = select(func.coalesce(func.max(core.names.c.id), 0))
 
@@ -76,7 +75,7 @@ class Batch:
         )
         for id, (number, stored_id) in find(self.connection, core.users, user_ids, self.erasure_keys).items():
             self.users[id] = number
-            if tombstone_key(stored_id):
+            if stored_id.startswith("erased:") and tombstone_key(stored_id):
                 self.erased.add(id)
         for id, row in find(self.connection, core.posts, post_ids, self.erasure_keys).items():
             self.posts[id] = self.post_rows.setdefault(row[0], PostRow(*row))
@@ -104,8 +103,9 @@ class Batch:
     def name(self, name: str | None) -> int:
         if name is None:
             return 0
-        if name not in self.names:
-            self.names |= log.name_numbers(self.connection, [name])
+        if number := self.names.get(name):
+            return number
+        self.names |= log.name_numbers(self.connection, [name])
         if name not in self.names:
             self.names[name] = self.connection.execute(_LAST_NAME).scalar_one() + 1
             self.connection.execute(core.names.insert(), {"id": self.names[name], "name": name})
@@ -139,7 +139,7 @@ class Batch:
         ]
         if changed:
             connection.execute(_UPDATE_POST, changed)
-        self._insert_entries()
+        insert_rows(connection, core.log, log.COLUMNS, list(map(log.as_row, self.entries)))
         bodies = [(seq, log.encode(body)) for seq, body in self.bodies.items()]
         insert_rows(connection, core.bodies, ("seq", "body"), bodies)
         now = wall_clock()
@@ -149,12 +149,6 @@ class Batch:
             seq=self.seq,
             users=self.user_count,
             posts=self.post_count,
-            newest_at=max(before.newest_at, max((entry.at for entry in self.entries), default=0)),
+            newest_at=max(before.newest_at, max(map(attrgetter("at"), self.entries), default=0)),
             erasure_keys=self.erasure_keys,
         )
-
-    def _insert_entries(self) -> None:
-        """Most batches have columns that are all NULL, and SQLite's driver is slow to bind one."""
-        unused = [name for name in _OPTIONAL if set(map(attrgetter(name), self.entries)) <= {None}]
-        columns = [name for name in log.COLUMNS if name not in unused]
-        insert_rows(self.connection, core.log, columns, list(map(attrgetter(*columns), self.entries)))

@@ -21,7 +21,7 @@ def find(
     """The rows of `users` or `posts` with these ids. Given the head's keys, erased ids find theirs too."""
     if not public_ids:
         return {}
-    found = {row[1]: row for row in connection.execute(_BY_PUBLIC_ID[table], {"ids": public_ids})}
+    found = {row[1]: row for row in connection.execute(_BY_PUBLIC_ID[table], {"ids": public_ids}).all()}
     hashed = {tombstone(id, key): id for key in erasure_keys.split() for id in public_ids if id not in found}
     return found | {hashed[id]: row for id, row in find(connection, table, hashed).items()}
 

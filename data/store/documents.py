@@ -107,7 +107,8 @@ class Documents:
         batch = self.batch
         self._separate_snowflakes()
         for row in batch.post_rows.values():
-            row.original = row.original and batch.original(row.original)
+            if row.original:
+                row.original = batch.original(row.original)
         if not batch.imported:
             batch.deliveries += [
                 (row.seq or 0, row.author or 0, row.id, row.snowflake) for row in self.arrived

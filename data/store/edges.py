@@ -19,6 +19,7 @@ from .standing import changes, precedence, replay_order
 EdgeEvent = Action | Relation | Mute | MuteWord | UnmuteWord
 
 _KINDS = {"follow": Kind.FOLLOW, "block": Kind.BLOCK, "mute": Kind.MUTE, "mute_word": Kind.MUTE_WORD}
+_KIND_AND_UNDO = {"un" * undo + type: (kind, undo) for type, kind in _KINDS.items() for undo in (0, 1)}
 _log, _relations = core.log.c, core.relations.c
 _OF_PAIRS = select(core.log).where(among_pairs(_log.actor, _log.target, "pairs"))
 _ON_POSTS = select(core.log).where(among(_log.target, "ids"), _log.kind.between(Kind.ACTION, Kind.IMPLIED))
@@ -38,19 +39,20 @@ Key = tuple[int, int, int]
 
 
 def _key(entry: Entry) -> Key:
-    return entry.actor, entry.target, min(entry.kind, Kind.ACTION)
+    kind = entry.kind
+    return entry.actor, entry.target, kind if kind < Kind.ACTION else Kind.ACTION
 
 
 class Edges:
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
         self._groups: dict[Key, list[Entry]] = defaultdict(list)
-        self._touched: set[Key] = set()
+        self._touched: dict[Key, list[Entry]] = {}
 
     def describe(self, event: EdgeEvent, entry: Entry) -> Body | None:
         """Fill in a blank entry from its event, and return the entry's body."""
         batch = self.batch
-        if isinstance(event, Action):
+        if type(event) is Action:  # isinstance is slow on pydantic's classes
             if event.action not in batch.settings.actions:
                 raise FeedloomError(
                     f"action {event.action!r} is unknown; declare it under [actions] in feedloom.toml"
@@ -64,9 +66,10 @@ class Edges:
             entry.action, entry.surface = batch.name(event.action), batch.name(event.surface)
             entry.value, entry.position, entry.request_id = event.value, event.position, event.request_id
             return None
-        entry.kind, entry.undo = _KINDS[event.type.removeprefix("un")], int(event.type.startswith("un"))
-        entry.until = getattr(event, "until", None)
-        if isinstance(event, MuteWord | UnmuteWord):
+        entry.kind, entry.undo = _KIND_AND_UNDO[event.type]
+        if type(event) is Mute or type(event) is MuteWord:
+            entry.until = event.until
+        if event.type == "mute_word" or event.type == "unmute_word":
             batch.admit(event.user_id)
             entry.actor, entry.target = batch.user(event.user_id), crc32(fold_case(event.word).encode()) >> 1
             return {"word": event.word}
@@ -120,7 +123,7 @@ class Edges:
             else:  # an event with no time comes after all before it, even within one millisecond
                 entry.at = max([entry.at, *(old.at + 1 for old in rivals)])
         group.append(self.batch.append(entry, body))
-        self._touched.add(key)
+        self._touched[key] = group
         return True
 
     def settle(self) -> None:
@@ -129,14 +132,12 @@ class Edges:
         if not self._touched:
             return
         weights = batch.settings.actions
-        names = read_names(
-            batch.connection, {entry.action for key in self._touched for entry in self._groups[key]}
-        )
+        groups = self._touched.values()
+        names = read_names(batch.connection, {entry.action for group in groups for entry in group})
         engagements = {id for id, name in names.items() if is_engagement(name, weights)}
         alone: dict[tuple[int, int, int], int] = {}  # most edges occur once, and those alike change alike
         rewritten = []
-        for key in self._touched:
-            group = self._groups[key]
+        for group in groups:
             if len(group) == 1:
                 entry = group[0]
                 shape = (entry.kind, entry.undo, entry.action)
@@ -156,11 +157,10 @@ class Edges:
                 entry.change = change
         if rewritten:
             batch.connection.execute(_REWRITE, rewritten)
-        self._store_relations(sorted(key for key in self._touched if key[2] < Kind.ACTION))
+        self._store_relations([group for group in groups if group[0].kind < Kind.ACTION])
 
-    def _store_relations(self, keys: Sequence[Key]) -> None:
+    def _store_relations(self, groups: Sequence[list[Entry]]) -> None:
         batch, connection = self.batch, self.batch.connection
-        groups = [self._groups[key] for key in keys]
         stored = [group[0] for group in groups if group[0].seq <= batch.before.seq]
         if stored:
             connection.execute(_END_RELATION, [{"by": e.actor, "of": e.kind, "to": e.target} for e in stored])
@@ -176,8 +176,9 @@ class Edges:
     def update_users(self) -> None:
         """After the flush, when new users have their rows."""
         batch = self.batch
-        followers = {e.actor for e in batch.entries if e.kind == Kind.FOLLOW and e.live_change}
-        if followers and not batch.imported:
+        if batch.imported:
+            return
+        if followers := {e.actor for e in batch.entries if e.kind == Kind.FOLLOW and e.live_change}:
             batch.connection.execute(_TOUCH_FOLLOWS, {"ids": followers, "follows_seq": batch.seq})
 
 

@@ -1,6 +1,7 @@
 """The few things that SQLite and PostgreSQL spell differently."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import orjson
@@ -10,6 +11,8 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 from sqlalchemy.types import NullType, TypeDecorator
+
+_ROWS_A_STATEMENT = 100
 
 
 class _List(TypeDecorator[Sequence[Any]]):
@@ -68,14 +71,35 @@ def upsert(connection: Connection, table: Table) -> sqlite.Insert | postgresql.I
 def insert_rows(
     connection: Connection, table: Table, columns: Sequence[str], rows: Sequence[Sequence[Any]]
 ) -> None:
-    """Insert tuples by the engine's fastest way, which on PostgreSQL is COPY."""
+    """Insert tuples by the engine's fastest way, which on PostgreSQL is COPY. Call it in a transaction."""
     if not rows:
         return
     target = f"{table.name} ({', '.join(columns)})"
-    if connection.dialect.name == "sqlite":
-        connection.exec_driver_sql(f"INSERT INTO {target} VALUES ({', '.join('?' * len(columns))})", rows)  # pyright: ignore[reportArgumentType]
+    if connection.dialect.name != "sqlite":
+        driver: Any = connection.connection.driver_connection
+        with driver.cursor() as cursor, cursor.copy(f"COPY {target} FROM STDIN") as copy:
+            for row in rows:
+                copy.write_row(row)
         return
-    driver: Any = connection.connection.driver_connection
-    with driver.cursor() as cursor, cursor.copy(f"COPY {target} FROM STDIN") as copy:
-        for row in rows:
-            copy.write_row(row)
+    whole = len(rows) - len(rows) % _ROWS_A_STATEMENT
+    if whole:
+        _insert_packed(connection, target, rows[:whole])
+    if rest := rows[whole:]:
+        connection.exec_driver_sql(f"INSERT INTO {target} VALUES ({', '.join('?' * len(columns))})", rest)  # pyright: ignore[reportArgumentType]
+
+
+def _insert_packed(connection: Connection, target: str, rows: Sequence[Sequence[Any]]) -> None:
+    """SQLite's driver pays for each statement and each value, so rows share one, which spells constants."""
+    marks, bound = [], []
+    for column in zip(*rows, strict=True):
+        first = column[0]
+        if bound and isinstance(first, int | None) and column.count(first) == len(column):
+            marks.append("NULL" if first is None else f"{first:d}")
+        else:
+            marks.append("?")
+            bound.append(column)
+    values = ", ".join([f"({', '.join(marks)})"] * _ROWS_A_STATEMENT)
+    cells = chain.from_iterable(zip(*bound, strict=True))
+    packs = list(zip(*[cells] * (_ROWS_A_STATEMENT * len(bound)), strict=True))
+    # Without OR FAIL, SQLite would copy each page that a statement touches, to undo that statement alone.
+    connection.exec_driver_sql(f"INSERT OR FAIL INTO {target} VALUES {values}", packs)

@@ -30,9 +30,9 @@ def changes(entries: Iterable[Entry], engagements: Container[int]) -> list[int]:
             (retracted if entry.undo else implied).setdefault(action, set()).add(entry.via)
         elif action not in latest or precedence(entry) > precedence(latest[action]):
             latest[action] = entry
-        now = (action in latest and not latest[action].undo) or not implied.get(
-            action, set()
-        ) <= retracted.get(action, set())
+        now = (action in latest and not latest[action].undo) or (
+            action in implied and not implied[action].issubset(retracted.get(action, ()))
+        )
         if now == stands.get(action, False):
             made.append(Change.NONE)
             continue

@@ -19,6 +19,7 @@ from .schema import core
 
 _LOCK_HEAD = select(*list(core.head.c)[1:]).with_for_update()
 _MOVE_HEAD = update(core.head)
+_EDGE_EVENTS = frozenset(EdgeEvent.__args__)
 _USER_FIELDS = ("user_id", "author_id", "target_id")
 _POST_FIELDS = ("post_id", "reply_to", "quote_of", "repost_of")
 
@@ -44,11 +45,8 @@ class Receipt:
         self.duplicate += not is_new
 
 
-class _Item(NamedTuple):
-    position: int
-    event: Event
-    entry: Entry
-    """Blank but for its times."""
+_Item = tuple[int, Event, Entry]
+"""An event's position, the event, and an entry that is blank but for its times."""
 
 
 def write(
@@ -65,7 +63,7 @@ def write(
     """
     with store.transaction() as connection:
         receipt = write_within(connection, store, events, imported=imported, known_at=known_at)
-    if store.is_sqlite and any(isinstance(event, EraseUser) for event in events):
+    if store.is_sqlite and EraseUser in map(type, events):
         with store.connect() as connection:  # the write-ahead file still holds what was erased
             connection.exec_driver_sql("PRAGMA busy_timeout = 2000")
             connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
@@ -87,13 +85,10 @@ def write_within(
     receipt = Receipt()
     for items in _runs(_timed(store, head, arrival, events, imported, known_at)):
         batch = Batch(connection, store.settings, head, imported)
-        named = [vars(item.event) for item in items]
-        batch.load(
-            {id for name in _USER_FIELDS for fields in named if (id := fields.get(name))},
-            {id for name in _POST_FIELDS for fields in named if (id := fields.get(name))},
-        )
-        if isinstance(first := items[0].event, EraseUser):
-            receipt.count(erase(batch, first.user_id, items[0].entry))
+        batch.load(*_named([event for _, event, _ in items]))
+        _, first, entry = items[0]
+        if isinstance(first, EraseUser):
+            receipt.count(erase(batch, first.user_id, entry))
             head = batch.flush()
         else:
             head = _write_run(batch, items, receipt)
@@ -126,14 +121,18 @@ def _timed(
         known = known_at[position] if known_at else None
         if known is None:
             known = at if imported or by_events else arrival
-        yield _Item(position, event, Entry(0, 0, at, min(known, max(arrival, at)), sent_at=sent_at))
+        elif known > arrival:
+            known = min(known, max(arrival, at))
+        entry = Entry(0, 0, at, known)
+        entry.sent_at = sent_at
+        yield position, event, entry
 
 
 def _runs(items: Iterator[_Item]) -> Iterator[list[_Item]]:
     """An erasure changes what later events may name, so it stands alone."""
     run: list[_Item] = []
     for item in items:
-        if type(item.event) is EraseUser:
+        if type(item[1]) is EraseUser:
             yield from filter(None, (run, [item]))
             run = []
         else:
@@ -142,12 +141,23 @@ def _runs(items: Iterator[_Item]) -> Iterator[list[_Item]]:
         yield run
 
 
+def _named(events: list[Event]) -> tuple[set[str], set[str]]:
+    """The ids of the users, and of the posts, that the events name."""
+    present = {name for model in set(map(type, events)) for name in model.model_fields}
+    fields = [event.__dict__ for event in events]
+    users, posts = (
+        {id for name in present.intersection(names) for values in fields if (id := values.get(name))}
+        for names in (_USER_FIELDS, _POST_FIELDS)
+    )
+    return users, posts
+
+
 def _write_run(batch: Batch, items: list[_Item], receipt: Receipt) -> Head:
     """Posts go first, since an action on a repost counts for its original."""
     links: list[tuple[int, EdgeEvent, Entry]] = []
     others: list[_Item] = []
     for item in items:
-        (links if type(item.event) in EdgeEvent.__args__ else others).append(item)  # pyright: ignore[reportArgumentType]
+        (links if type(item[1]) in _EDGE_EVENTS else others).append(item)  # pyright: ignore[reportArgumentType]
 
     documents = Documents(
         batch,
