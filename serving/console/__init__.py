@@ -5,6 +5,8 @@ from pathlib import Path
 
 from fastapi import APIRouter, HTTPException, Response
 
+from .standing import read_standing
+
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HEADERS = {
     # Trusted Types with no policy: the browser itself refuses to parse any string as markup.
@@ -19,6 +21,7 @@ _HEADERS = {
 }
 
 router = APIRouter(include_in_schema=False)
+router.add_api_route("/api/console/standing", read_standing, methods=["POST"])
 
 
 @router.get("/")

@@ -1,0 +1,134 @@
+// A viewer's feed: reading it, acting on it, and showing what moved.
+
+import * as api from "./api.js";
+import { $, fill, h, id, loader, problem } from "./dom.js";
+import { count } from "./format.js";
+import { showFunnel } from "./funnel.js";
+import { place } from "./place.js";
+import { postCard } from "./post.js";
+import { toast } from "./toast.js";
+import { clearAnswer } from "./why.js";
+
+const PAGE = 20;
+const LONGEST_PAGE = 100;
+
+let items = [];
+let cursor = null;
+
+const run = loader($("posts"), (error) => fill($("feed-note"), problem(error)));
+
+function read(query) {
+  const { viewer, feed } = place();
+  return api.pageWithStanding({ viewer, feed, limit: PAGE, ...query });
+}
+
+export function showFeed() {
+  items = [];
+  for (const part of ["posts", "feed-note", "page-facts", "funnel"]) fill($(part));
+  $("more").hidden = true;
+  refresh();
+}
+
+/** Reads as far as was shown. `then` is told what changed. */
+function refresh(then) {
+  const limit = Math.min(Math.max(items.length, PAGE), LONGEST_PAGE);
+  return run(
+    () => read({ limit }),
+    (page) => {
+      const before = items.map((item) => item.item_id);
+      const after = page.items.map((item) => item.item_id);
+      items = [];
+      keepingPlace(() => fill($("posts"), take(page, before)));
+      describe(page);
+      showFunnel(page);
+      then?.(change(before, after));
+    },
+  );
+}
+
+function showMore() {
+  run(
+    () => read({ cursor }),
+    (page) => {
+      const cards = take(page, []);
+      $("posts").append(...cards);
+      cards[0]?.focus();
+    },
+  ).then(() => $("feed-note").querySelector(".problem")?.scrollIntoView({ block: "center" }));
+}
+
+/** Adds a page to `items`, and returns its cards. */
+function take(page, before) {
+  const start = items.length;
+  items.push(...page.items);
+  cursor = page.next_cursor;
+  $("more").hidden = cursor === null;
+  const context = { viewer: place().viewer, standing: page.standing, ranker: page.model?.ranker, act };
+  return page.items.map((item, index) =>
+    postCard(item, start + index, before.length ? before.indexOf(item.item_id) : start + index, context),
+  );
+}
+
+function describe(page) {
+  fill(
+    $("page-facts"),
+    page.variant?.split(" ").map((variant) => h("span.chip", { title: "The viewer's experiment and variant" }, variant)),
+    page.degraded.map((part) => h("span.chip", { "data-tone": "warn" }, `degraded: ${part}`)),
+  );
+  const { viewer, feed } = place();
+  const empty =
+    feed === "following"
+      ? "Nothing here: neither the viewer nor anyone they follow has posted."
+      : "Nothing here: no visible, unseen post is within for_you.max_age_days.";
+  const notes = [
+    !viewer && "This is what a logged-out visitor gets. Name a user to act as them.",
+    viewer && !page.standing.known && ["No event names ", id(viewer), ", who is read as a new user."],
+    !page.items.length && page.next_cursor === null && empty,
+  ];
+  fill($("feed-note"), notes.map((note) => note && h("p.note", {}, note)));
+}
+
+function change(before, after) {
+  const arrived = after.filter((item) => !before.includes(item)).length;
+  const stayed = before.filter((item) => after.includes(item));
+  const reordered = after.filter((item) => before.includes(item)).some((item, index) => item !== stayed[index]);
+  if (arrived) return `${count(arrived, "post")} came in.`;
+  if (stayed.length < before.length) return `${count(before.length - stayed.length, "post")} left.`;
+  return reordered ? "The order changed." : "The order is the same.";
+}
+
+/** Slides each card from where it stood, and hands the focus to the same post or the one now in its place. */
+function keepingPlace(redraw) {
+  const old = [...$("posts").children];
+  const tops = new Map(old.map((card) => [card.dataset.item, card.offsetTop]));
+  const active = document.activeElement;
+  const index = old.indexOf(active.closest(".post"));
+  redraw();
+  const cards = [...$("posts").children];
+  if (index >= 0) {
+    const same = cards.find((card) => card.dataset.item === old[index].dataset.item);
+    const target = same?.querySelector(`[data-deed="${active.dataset.deed}"]`) ?? same ?? cards[index];
+    (target ?? $("posts")).focus({ preventScroll: true });
+  }
+  if (!old.length || matchMedia("(prefers-reduced-motion: reduce)").matches) return;
+  for (const card of cards) {
+    const top = tops.get(card.dataset.item);
+    const from = top === undefined ? { opacity: 0 } : { translate: `0 ${top - card.offsetTop}px` };
+    card.animate([from, {}], { duration: 450, easing: "ease" });
+  }
+}
+
+async function act(said, event, opposite) {
+  try {
+    await api.send(event);
+  } catch (error) {
+    return toast(error.message);
+  }
+  const undo = opposite && (() => act(["Undone"], opposite));
+  toast([said, "."], undo);
+  clearAnswer();
+  await refresh((changed) => toast([said, `. ${changed}`], undo));
+}
+
+$("refresh").addEventListener("click", () => refresh());
+$("more").addEventListener("click", showMore);

@@ -1,0 +1,33 @@
+// What the API's names mean. Its lists are open: a plug-in's name is shown without a gloss.
+
+const glossary = (entries) => new Map(Object.entries(entries));
+
+export const SOURCES = glossary({
+  timeline: "By an account that the viewer follows",
+  celebrity: "By a widely followed account that the viewer follows",
+  embedding: "Close to what the viewer engaged with lately",
+  graph: "Engaged with by followees, or by people of similar taste",
+  trending: "Gaining engagement now",
+  fresh: "Among the newest posts",
+  own: "The viewer's own post",
+  promoted: "In a promoted slot",
+});
+
+export const RULES = glossary({
+  deleted: "It was deleted.",
+  hidden: "It was taken down.",
+  author_suspended: "Its author is suspended or erased.",
+  followers_only: "It is for followers only, and the viewer is not one.",
+  blocked: "There is a block with its author, or with someone it quotes or replies to.",
+  muted: "The viewer mutes its author, or someone it quotes or replies to.",
+  muted_word: "It holds a word that the viewer mutes.",
+  too_old: "It is older than for_you.max_age_days.",
+  repost: "It is a repost, and For You ranks the original instead.",
+  own_post: "It is the viewer's own.",
+  not_visible: "The viewer may not see it.",
+  not_recommendable: "It is unlisted or its author is not discoverable, so it reaches followers only.",
+  dropped_label: "It has a label in rules.drop_labels.",
+  promoted: "It is promoted, so it shows only in a promoted slot.",
+  already_seen: "The viewer has already seen it or acted on it.",
+  language: "It is in a language that the viewer does not read.",
+});
