@@ -1,5 +1,6 @@
 """Commands that run until they are stopped."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -16,6 +17,7 @@ def serve(
     workers: Annotated[int, typer.Option(min=1, max=256, help="Server processes; one a core.")] = 1,
 ) -> None:
     """Serve the API and the console."""
+    use_one_thread()
     from ..data.settings import load_settings
     from ..serving import server
 
@@ -30,7 +32,14 @@ def worker(
     ] = None,
 ) -> None:
     """Run fan-out and retention. Start as many as you need."""
+    use_one_thread()
     from ..data.settings import load_settings
     from ..serving import worker
 
     worker.work(load_settings(), host, metrics_port)
+
+
+def use_one_thread() -> None:
+    """A process has one core, on which a pool's threads would only spin. Call it before NumPy is imported."""
+    for library in ("OMP_NUM", "OPENBLAS_NUM", "MKL_NUM", "VECLIB_MAXIMUM"):
+        os.environ[f"{library}_THREADS"] = "1"

@@ -11,6 +11,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import Lifespan
 
 from ..data.errors import FeedloomError
+from . import console
 from .api import reading, replies, watching, writing
 from .api.calls import Door
 from .api.gate import Gate
@@ -23,7 +24,7 @@ def create_app(services: Services, lifespan: Lifespan[FastAPI] | None = None) ->
         title="Feedloom",
         summary="A home feed: an exact Following feed and a ranked For You feed.",
         version=version("feedloom"),
-        routes=[*reading.router.routes, *writing.router.routes, *watching.router.routes],
+        routes=[route for part in (reading, writing, watching, console) for route in part.router.routes],
         exception_handlers={
             FeedloomError: replies.on_refusal,
             RequestValidationError: replies.on_invalid,

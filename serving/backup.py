@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from pydantic import SecretStr
 from sqlalchemy import update
 
 from ..data.errors import FeedloomError
@@ -36,8 +35,7 @@ def restore(settings: Settings, source: Path, replace: bool = False) -> None:
         raise FeedloomError(f"{target} exists; add --replace to lose what it holds, or give a new --home")
     with _staged(target) as copy:
         _copy(source, copy)
-        url = SecretStr(f"sqlite:///{copy}")
-        with closing(Store(settings.model_copy(update={"database_url": url}))) as store:
+        with closing(Store(settings.model_copy(update={"home": copy.parent}))) as store:
             void_caches(store)
         _require_unused(target)
         for suffix in ("-wal", "-shm"):
@@ -65,7 +63,7 @@ def _staged(target: Path) -> Iterator[Path]:
     if not target.parent.is_dir():
         raise FeedloomError(f"there is no folder {target.parent}; make it first")
     with tempfile.TemporaryDirectory(prefix=".feedloom-", dir=target.parent) as folder:
-        copy = Path(folder, "copy.db")
+        copy = Path(folder, target.name)
         copy.touch(0o600)  # it holds the signing secrets
         yield copy
 

@@ -58,7 +58,7 @@ def for_you_page(services: Services, reader: Reader, ask: Ask, light_only: bool 
     page = _page(
         items,
         None if ranked.next is None else services.cursors.sign(owner, ranked.next),
-        [*ranked.degraded, "overload"] if light_only else ranked.degraded,
+        [*ranked.degraded, "overload"] if light_only and ranked.ranker == "light" else ranked.degraded,
     )
     page["variant"] = label
     if not newest_first:

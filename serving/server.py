@@ -25,6 +25,7 @@ from ..candidates.delivery.cache import Cache
 from ..data.errors import FeedloomError
 from ..data.settings import Settings
 from ..data.store.database import Store
+from .api.protocol import Protocol
 from .app import create_app
 from .experiments import Experiments
 from .logs import log_config
@@ -139,6 +140,7 @@ def _config(settings: Settings, factory: Callable[[], FastAPI], workers: int) ->
         factory=True,
         workers=workers,
         lifespan="on",
+        http=Protocol,
         ws="none",
         log_config=log_config(),
         access_log=False,  # its lines hold ids

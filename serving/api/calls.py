@@ -3,6 +3,7 @@
 import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from itertools import count
 from typing import Annotated, Any, TypeVar
 
 from cachetools import LRUCache
@@ -16,7 +17,7 @@ from ..keys import PREFIX, SCOPES, Key, digest, find_key
 from ..wiring import Services
 from .lanes import Pool, RankingLane
 from .rates import Rate
-from .shapes import TextId
+from .shapes import MAX_BATCH, TextId
 
 T = TypeVar("T")
 Model = TypeVar("Model", bound=BaseModel)
@@ -121,8 +122,16 @@ class Call:
 
 def parse(model: type[Model], body: bytes) -> Model:
     """The standard parser lets through what is wrong with one event only: half an emoji, a NaN."""
+    objects = count(1)
+
+    def counted(value: dict[str, Any]) -> dict[str, Any]:
+        # An event is two objects at most. A far longer batch is refused before it fills memory.
+        if next(objects) > 10 * MAX_BATCH:
+            raise FeedloomError(f"the body holds too many objects; send at most {MAX_BATCH:,} events at once")
+        return value
+
     try:
-        value = json.loads(body)
+        value = json.loads(body, object_hook=counted)
     except RecursionError:
         raise FeedloomError("the body is nested too deeply; no field needs more than 5 levels") from None
     except ValueError as error:
