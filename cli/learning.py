@@ -8,10 +8,14 @@ from typing import Annotated, Any
 import typer
 
 from ..data.errors import FeedloomError
-from .common import Json, err, open_store, out, print_json, printable
-from .tables import estimate, table
+from . import models, outcomes
+from .common import Json, open_store, out, print_json, printable
+from .tables import estimate, step, table, warn, who_serves
 
 app = typer.Typer()
+app.add_typer(models.app, name="models")
+app.add_typer(outcomes.experiments, name="experiments")
+app.add_typer(outcomes.dataset, name="dataset")
 
 
 @app.command()
@@ -35,15 +39,6 @@ def train(
     else:
         print_training(report)
     warn(report["warnings"])
-
-
-def step(text: str) -> None:
-    err.print(printable(text), style="dim", soft_wrap=True)
-
-
-def warn(warnings: Iterable[str]) -> None:
-    for warning in warnings:
-        err.print(printable(f"warning: {warning}"), style="yellow", soft_wrap=True)
 
 
 def print_training(report: Mapping[str, Any]) -> None:
@@ -72,10 +67,6 @@ def print_training(report: Mapping[str, Any]) -> None:
         lines.append(f"version {version} {passed}: {gate['reason']}")
         lines.append(f"{who_serves(report['serving'])}; `feedloom models promote {version}` overrides that")
     out.print("\n".join(map(printable, lines)), soft_wrap=True)
-
-
-def who_serves(version: int | None) -> str:
-    return f"version {version} is the promoted one" if version else "no version is promoted"
 
 
 def _changes(assignments: Iterable[str]) -> dict[str, Any]:

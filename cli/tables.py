@@ -1,10 +1,12 @@
-"""Tables of estimates and their intervals."""
+"""What the commands around training print: tables of estimates, steps and warnings."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rich import box
 from rich.table import Table
+
+from .common import err, printable
 
 Estimate = Mapping[str, Any] | None
 
@@ -22,3 +24,16 @@ def estimate(found: Estimate, sign: str = "") -> str:
         return "-"
     mean = f"{found['mean']:{sign}.3f}"
     return mean if found["low"] is None else f"{mean} [{found['low']:{sign}.3f}, {found['high']:{sign}.3f}]"
+
+
+def step(text: str) -> None:
+    err.print(printable(text), style="dim", soft_wrap=True)
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        err.print(printable(f"warning: {warning}"), style="yellow", soft_wrap=True)
+
+
+def who_serves(version: int | None) -> str:
+    return f"version {version} is the promoted one" if version else "no version is promoted"

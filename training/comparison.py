@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..data.errors import FeedloomError
 from ..data.store.database import Store
 from ..data.times import format_time
 from ..models.bundle import Bundle
@@ -15,9 +16,11 @@ from .heldout import HeldOut, held_out
 def compare(
     store: Store, rankers: Mapping[str, Bundle | str], progress: Callable[[str], None] = lambda step: None
 ) -> dict[str, Any]:
-    """Bundles or baselines by name, on requests that no bundle learned from. Each is paired with the first."""
-    after = max(ranker.manifest.trained_until for ranker in rankers.values() if isinstance(ranker, Bundle))
-    rows = held_out(store, after, progress)
+    """Bundles or baselines by name, on requests that no bundle learned from, each paired with the first."""
+    bundles = [ranker for ranker in rankers.values() if isinstance(ranker, Bundle)]
+    if not bundles:
+        raise FeedloomError("name at least one version; see `feedloom models list`")
+    rows = held_out(store, max(bundle.manifest.trained_until for bundle in bundles), progress)
     progress("scoring")
     ndcg = {name: rows.ndcg(rows.scores(ranker)) for name, ranker in rankers.items()}
     reference = next(iter(rankers))

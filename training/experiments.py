@@ -39,7 +39,7 @@ class _User(NamedTuple):
 def report_experiment(
     store: Store, name: str, since: int | None = None, until: int | None = None
 ) -> dict[str, Any]:
-    """Users count in the variant of their first page. One that has left the settings can still be reported."""
+    """Users count in the variant of their first page. The experiment may have left the settings."""
     settings = store.settings
     if not re.fullmatch(r"[a-z0-9_-]+", name):
         raise _unknown(name, settings)
@@ -89,6 +89,12 @@ def report_experiment(
         ],
         "notes": list(_notes([users[variant] for variant in variants], switched, bool(shares), split_ok)),
     }
+
+
+def run_metrics(report: Mapping[str, Any]) -> dict[str, Any]:
+    """The report's numbers by variant, for MLflow."""
+    variants = {it["name"]: {"users": it["users"], **it["metrics"]} for it in report["variants"]}
+    return {"users": report["users"], "split_p_value": report["split"]["p_value"], "variants": variants}
 
 
 def _unknown(name: str, settings: Settings) -> FeedloomError:

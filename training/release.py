@@ -1,12 +1,14 @@
 """Which bundle serves: the gate that a new one must pass, and the operator's overrides."""
 
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 from ..data.errors import FeedloomError
 from ..data.settings import Settings
 from ..data.store.database import Store
+from ..data.times import format_time
 from ..models import plugins, shelf
 from ..models.bundle import Bundle
 from ..models.runtime import Runtime
@@ -33,11 +35,8 @@ def train_and_release(
     Returns training's report, with `version`, `gate`, `promoted`, `serving` and `warnings`. Without `record`,
     MLflow is left for a later `tracking.catch_up`.
     """
-    varied = Store(store.settings.changed(changes or {}))
-    try:
+    with closing(Store(store.settings.changed(changes or {}))) as varied:
         trained = train(varied, progress, resume=resume)
-    finally:
-        varied.close()
     progress("checking the gate")
     verdict = judge(store, trained.bundle, trained.gate)
     report = trained.bundle.manifest.report = trained.report | {
@@ -91,6 +90,22 @@ def judge(store: Store, bundle: Bundle, gate: HeldOut) -> dict[str, Any]:
         return verdict | {"reason": f"it is significantly worse than version {version}"}
     reason = f"it beats the formula, and is not significantly worse than version {version}"
     return verdict | {"passed": True, "reason": reason}
+
+
+def versions(store: Store) -> list[dict[str, Any]]:
+    """Oldest first."""
+    promoted = shelf.promoted(store)[:1]
+    return [
+        {
+            "version": entry["version"],
+            "promoted": entry["version"] in promoted,
+            "created_at": format_time(entry["created_at"]),
+            "trained_until": format_time(entry["trained_until"]),
+            "best": entry["best"],
+            **{name: entry["report"].get(name) for name in ("changes", "ndcg", "gate")},
+        }
+        for entry in shelf.listing(store)
+    ]
 
 
 def promote(store: Store, version: int) -> None:

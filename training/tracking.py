@@ -90,6 +90,21 @@ def log_report(
         _log_run(client, experiment, name, wall_clock(), {}, params, metrics or report, {}, files)
 
 
+def try_to_log(
+    store: Store,
+    name: str,
+    report: Mapping[str, Any],
+    metrics: Mapping[str, Any] | None = None,
+    figures: Mapping[str, "Figure"] | None = None,
+) -> list[str]:
+    """`log_report`, with a warning if it failed."""
+    try:
+        log_report(store, name, report, metrics, figures)
+    except FeedloomError as error:
+        return [f"{error}. This report is not recorded there"]
+    return []
+
+
 def _registered(client: "MlflowClient", name: str) -> Iterator[tuple[str | None, str]]:
     token = None
     while True:
@@ -111,11 +126,13 @@ def _register(client: "MlflowClient", experiment: str, store: Store, entry: dict
 def _log_bundle(
     client: "MlflowClient", experiment: str, store: Store, entry: dict[str, Any], tags: dict[str, str]
 ) -> str:
+    from . import run_plots  # matplotlib takes a second
+
     report = entry["report"]
     with store.connect() as connection:
         stored = select(bundles.c.archive).where(bundles.c.version == entry["version"])
         archive = connection.execute(stored).scalar_one()
-    files = {"bundle.zip": archive, "report.json": _json(report)}
+    files = {"bundle.zip": archive, "report.json": _json(report), **_pictures(run_plots.of_training(report))}
     params = {name: report.get(name) for name in ("settings", "code", "mode", "best", "heads")}
     params |= {"data": report.get("parts"), "trained_until": format_time(entry["trained_until"])}
     metrics = {
