@@ -174,8 +174,8 @@ class Fanout:
                     )
                     active[call] = np.frombuffer(written, bool)
             except CacheDown:
-                if self._rings.buckets == 1:
-                    raise
+                if not (stamps or missed or self._rings.any_answers()):
+                    raise  # better to wait than to void every timeline
                 missed.add(bucket)  # one lost shard must not hold up the others
         for push in plan.pushes:
             reached = np.count_nonzero(active[np.searchsorted(readers, push.readers)])

@@ -95,15 +95,17 @@ class StreamQueue:
     def _take_over(self, client: Any, limit: int) -> list[Any]:
         if time.monotonic() < self._next_takeover:
             return []
-        entries = client.xautoclaim(self._key, _GROUP, _GROUP, int(self._retry_seconds * 1000), count=limit)[
-            1
-        ]
+        idle = int(self._retry_seconds * 1000)
+        entries = client.xautoclaim(self._key, _GROUP, _GROUP, idle, count=limit)[1]
         if not entries:
             self._next_takeover = time.monotonic() + self._retry_seconds / 4
         return entries
 
     def _take_new(self, client: Any, limit: int) -> list[Any]:
-        streams = client.xreadgroup(_GROUP, _GROUP, {self._key: ">"}, count=limit)
+        # Unless told the node, a cluster's client asks one fixed node for this command's keys, dead or not.
+        route = {"target_nodes": client.get_node_from_key(self._key)} if self._cache.is_cluster else {}
+        command = ("XREADGROUP", "GROUP", _GROUP, _GROUP, "COUNT", limit, "STREAMS", self._key, ">")
+        streams = client.execute_command(*command, **route)
         return streams[0][1] if streams else []
 
     def _create(self, client: Any) -> None:

@@ -3,6 +3,7 @@
 import secrets
 import struct
 from collections.abc import Sequence
+from contextlib import suppress
 from hashlib import sha1
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -14,7 +15,7 @@ from redis.exceptions import NoScriptError
 from ...data.settings.delivery import Fanout
 from ...data.times import DAY, HOUR
 from ..history import Snowflakes
-from .cache import Cache
+from .cache import Cache, CacheDown
 
 CLUSTER_BUCKETS = 64
 PACKED = np.dtype(">i8")
@@ -110,6 +111,14 @@ class Rings:
     def drop(self, reader: int) -> None:
         with self._cache.use(self.key(reader)) as client:
             client.delete(self.key(reader))
+
+    def any_answers(self) -> bool:
+        """Whether some bucket's node is up."""
+        for tag in map(self._tag, range(self.buckets)):
+            with suppress(CacheDown), self._cache.use(tag, patient=True) as client:
+                client.exists(f"{tag}mark")
+                return True
+        return False
 
     def daily_reads(self) -> float:
         """How often a reader reads in a day, going by up to a day's counts. 0 if nobody has."""

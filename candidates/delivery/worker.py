@@ -22,7 +22,7 @@ from .status import delivery_status, observe_delivery
 __all__ = ["Worker", "delivery_status", "observe_delivery", "replay_set_aside", "run_delivery"]
 
 GIVE_UP_AFTER = 5 * MINUTE
-"""How long posts wait in the outbox for a Redis or Kafka that is down."""
+"""How long posts wait in the outbox for a Redis that is down."""
 
 _BATCH = {Lane.ORDINARY: 500, Lane.LARGE: 8}
 _IDLE_SECONDS, _PAUSE_SECONDS, _CENSUS_SECONDS = 0.05, 0.5, 3
@@ -50,6 +50,9 @@ class Worker:
             return self.work() or relayed
         except (CacheDown, QueueDown):
             outbox.give_up(self._store, wall_clock() - GIVE_UP_AFTER)
+            if self._claimed:  # the queue may be down while timelines are not, so do without it
+                self._deliver(self._claimed)
+                self._claimed = []
             raise
 
     def relay(self) -> bool:

@@ -5,14 +5,15 @@ import sys
 from contextlib import closing, contextmanager
 
 import pytest
-from support.engines import RedisServer, free_port, wait_for
-from support.following import metric
 
 from feedloom.candidates.delivery import cache as module
 from feedloom.candidates.delivery.cache import Cache, CacheDown
 from feedloom.data.errors import FeedloomError
 from feedloom.data.settings import load_settings
 from feedloom.data.store.database import Store
+
+from support.engines import RedisServer, free_port, wait_for
+from support.following import metric
 
 OWNER = """
 import sys

@@ -1,10 +1,17 @@
+from contextlib import suppress
+from unittest.mock import patch
+
 import pytest
-from support.engines import RedisCluster, RedisServer, free_port, wait_for
-from support.following import Site, post, reads, relation
 
 from feedloom.candidates.delivery import cache
+from feedloom.candidates.delivery.cache import CacheDown
+from feedloom.candidates.delivery.queues import Lane
 from feedloom.candidates.delivery.rings import Rings
+from feedloom.candidates.delivery.status import observe_delivery
 from feedloom.data.errors import FeedloomError
+
+from support.engines import RedisCluster, RedisServer, free_port, wait_for
+from support.following import Site, post, reads, relation
 
 VIEWERS = [f"v{i}" for i in range(24)]
 
@@ -31,6 +38,10 @@ def publish(site):
     site.deliver()
 
 
+def waiting(site):
+    return observe_delivery(site.store)["queue_depth"][Lane.ORDINARY]
+
+
 def viewers_on(site, node):
     rings, keys = Rings(site.cache, site.store.settings.fanout), set(node.client.scan_iter())
     return {viewer for viewer in VIEWERS if rings.key(site.user(viewer)).encode() in keys}
@@ -48,21 +59,33 @@ def rebuilt(site):
     return viewers
 
 
-def test_a_lost_shard_degrades_and_rebuilds_only_its_own_readers(site, cluster):
+@pytest.mark.parametrize("with_the_queue", [False, True])
+def test_a_lost_shard_degrades_and_rebuilds_only_its_own_readers(site, cluster, with_the_queue):
     assert all(viewers_on(site, node) for node in cluster.nodes)
-    queue = f"{site.cache.prefix}jobs:".encode()
-    keeps_no_queue = [n for n in cluster.nodes if not any(k.startswith(queue) for k in n.client.scan_iter())]
+    queue = f"{site.cache.prefix}jobs:{Lane.ORDINARY}".encode()
+    node = next(node for node in cluster.nodes if (queue in set(node.client.scan_iter())) == with_the_queue)
     cluster.replica.kill()
-    node = keeps_no_queue[0]
     lost = viewers_on(site, node)
     node.kill()
-    publish(site)
+    site.send(post("during", "a"))
+    with suppress(CacheDown):
+        site.workers[Lane.ORDINARY].step()
+    assert waiting(site) == 0
     assert {viewer for viewer in VIEWERS if site.page(viewer).degraded} == lost
     site.check(*VIEWERS)
     node.start()
     cluster.wait_until_whole()
     assert rebuilt(site) == lost
     publish(site)
+    assert rebuilt(site) == set()
+
+
+def test_a_worker_that_reaches_no_node_keeps_its_jobs_and_voids_nothing(site):
+    site.send(post("during", "a"))
+    with patch.object(site.cache, "use", side_effect=CacheDown), pytest.raises(CacheDown):
+        site.workers[Lane.ORDINARY].step()
+    assert waiting(site) == 1
+    site.deliver()
     assert rebuilt(site) == set()
 
 
@@ -84,6 +107,6 @@ def test_a_replica_that_missed_writes_is_promoted(site, cluster):
 
 
 def test_a_cluster_node_needs_its_setting(tmp_path):
-    with RedisServer("--cluster-enabled", "yes", "--cluster-port", str(free_port())) as node:
-        with pytest.raises(FeedloomError, match="set redis_cluster = true"):
-            Site(tmp_path, redis_url=node.url)
+    node = RedisServer("--cluster-enabled", "yes", "--cluster-port", str(free_port()))
+    with node, pytest.raises(FeedloomError, match="set redis_cluster = true"):
+        Site(tmp_path, redis_url=node.url)

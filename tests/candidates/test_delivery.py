@@ -8,8 +8,6 @@ import pytest
 import yaml
 from prometheus_client import REGISTRY
 from sqlalchemy import select, text
-from support.engines import RedisServer, wait_for
-from support.following import Site, follows, metric, post, posts, relation
 
 from feedloom.candidates.delivery import cache, outbox
 from feedloom.candidates.delivery.authors import Author
@@ -23,6 +21,9 @@ from feedloom.candidates.delivery.worker import (
     run_delivery,
 )
 from feedloom.data.store.schema import delivery as tables
+
+from support.engines import RedisServer, wait_for
+from support.following import Site, follows, metric, post, posts, relation
 
 
 class Killed(BaseException):
@@ -219,13 +220,12 @@ def test_with_no_redis_the_outbox_empties_and_old_timelines_are_void(tmp_path, m
             assert bare.drain("v") == ["a2", "a1", "a0"] and bare.page("v").degraded == []
             assert delivery_status(bare.store, bare.cache)["redis"] == "absent"
         site.check("v")
-    assert caplog.text.count("redis-server") == 1
+    assert caplog.text.count("No Redis") == 1
 
 
 def test_delivery_alerts_name_metrics_that_exist():
-    rules = yaml.safe_load((Path(__file__).parents[2] / "deploy/alerts.yml").read_text())["groups"][0][
-        "rules"
-    ]
+    alerts = yaml.safe_load((Path(__file__).parents[2] / "deploy/alerts.yml").read_text())
+    rules = alerts["groups"][0]["rules"]
     named = {name for rule in rules for name in re.findall(r"feedloom_\w+", rule["expr"])}
     known = {family.name for family in REGISTRY.collect()}
     assert named and {re.sub("_(total|bucket)$", "", name) for name in named} <= known

@@ -9,12 +9,13 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
-from support.engines import Postgres, RedisCluster, RedisServer
-from support.following import START, Site, metric, reads, relation
-from support.strategies import USERS, Script
 
 from feedloom.candidates.delivery import outbox
 from feedloom.candidates.delivery.queues import Lane
+
+from support.engines import Postgres, RedisCluster, RedisServer
+from support.following import START, Site, metric, reads, relation
+from support.strategies import USERS, Script
 
 FANOUT = {"timeline_cap": 6, "celebrity_threshold": 3, "chunk_size": 2, "author_writes_per_second": 10**9}
 seeds = st.integers(0, 2**32).map(Random)

@@ -6,8 +6,6 @@ from contextlib import ExitStack, closing
 
 import pytest
 from confluent_kafka import Producer
-from support.engines import free_port, wait_for
-from support.following import Site, follows, posts, relation
 
 from feedloom.candidates.delivery import kafka
 from feedloom.candidates.delivery.kafka import KafkaQueue
@@ -16,6 +14,9 @@ from feedloom.candidates.delivery.worker import observe_delivery
 from feedloom.data.errors import FeedloomError
 from feedloom.data.settings import load_settings
 from feedloom.data.settings.delivery import Fanout
+
+from support.engines import free_port, wait_for
+from support.following import Site, follows, posts, relation
 
 JOBS = [Job(2**40 + seq, 0, seq % 7) for seq in range(40)]
 
@@ -27,7 +28,8 @@ def kafka_settings():
         return
     host = Producer({"test.mock.num.brokers": 3, "log_level": 0})
     brokers = ",".join(f"{each.host}:{each.port}" for each in host.list_topics(timeout=10).brokers.values())
-    quick = {"session.timeout.ms": "1500", "heartbeat.interval.ms": "200"}
+    # The mock holds a group's first join for 3 s, and a shorter session would expire meanwhile.
+    quick = {"session.timeout.ms": "4000", "heartbeat.interval.ms": "200"}
     yield {"queue": "kafka", "kafka_brokers": brokers, "kafka_options": quick}
 
 
@@ -105,15 +107,20 @@ def test_posts_reach_timelines_through_kafka(tmp_path, kafka_settings):
         site.check("v", "z")
 
 
-def test_kafka_faults_name_the_setting(tmp_path, monkeypatch):
+def test_posts_reach_timelines_while_kafka_is_down(tmp_path, monkeypatch):
     monkeypatch.setattr(kafka, "_SEND_SECONDS", 1)
-    nowhere = {"queue": "kafka", "kafka_brokers": f"127.0.0.1:{free_port()}"}
-    with (
-        closing(KafkaQueue(Fanout(**nowhere), "topic")) as queue,
-        pytest.raises(QueueDown, match="kafka_brokers"),
-    ):
-        queue.put(JOBS)
+    with Site(tmp_path, fanout={"queue": "kafka", "kafka_brokers": f"127.0.0.1:{free_port()}"}) as site:
+        site.send(*follows("v", "a"))
+        site.check("v")
+        site.send(*posts("a", 3))
+        with pytest.raises(QueueDown, match="kafka_brokers"):
+            site.workers[Lane.ORDINARY].step()
+        assert observe_delivery(site.store)["queue_depth"]["ordinary"] == 0
+        site.check("v")
+
+
+def test_bad_kafka_settings_are_named(tmp_path):
     with pytest.raises(FeedloomError, match=r"kafka_options.*no\.such"):
-        KafkaQueue(Fanout(**nowhere, kafka_options={"no.such": "1"}), "topic")
+        KafkaQueue(Fanout(kafka_brokers="", kafka_options={"no.such": "1"}), "topic")
     with pytest.raises(FeedloomError, match="kafka_brokers"):
         load_settings(tmp_path, fanout={"queue": "kafka"})

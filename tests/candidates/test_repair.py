@@ -3,8 +3,6 @@
 from unittest.mock import patch
 
 import pytest
-from support.engines import RedisServer, wait_for
-from support.following import START, Site, follows, post, posts, reads
 
 from feedloom.candidates import history
 from feedloom.candidates.delivery import cache, outbox, worker
@@ -12,6 +10,9 @@ from feedloom.candidates.delivery.cache import CacheDown
 from feedloom.candidates.delivery.queues import Lane
 from feedloom.candidates.delivery.rings import Rings
 from feedloom.candidates.delivery.worker import observe_delivery
+
+from support.engines import RedisServer, wait_for
+from support.following import START, Site, follows, post, posts, reads
 
 FANOUT = {"timeline_cap": 8, "celebrity_threshold": 2}
 

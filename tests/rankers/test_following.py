@@ -1,7 +1,8 @@
 import pytest
-from support.following import START, Site, follows, ids, post, posts, relation
 
 from feedloom.rankers import following
+
+from support.following import START, Site, follows, ids, post, posts, relation
 
 HOUR = 3_600_000
 

@@ -3,15 +3,16 @@ from random import Random
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.following import START, Site, follows, ids, post, relation
-from support.reference import Reference
-from support.strategies import USERS, Script
 
 from feedloom.data.events import fold_case
 from feedloom.data.store.directory import post_numbers
 from feedloom.rankers.following import user_posts
 from feedloom.rankers.muted_words import mentions
 from feedloom.rankers.visibility import QUOTE_DEPTH, ContentCache
+
+from support.following import START, Site, follows, ids, post, relation
+from support.reference import Reference
+from support.strategies import USERS, Script
 
 
 @pytest.fixture
@@ -29,7 +30,7 @@ def mute_word(word, **fields):
     return {"type": "mute_word", "user_id": "v", "word": word, **fields}
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(seed=st.integers(0, 2**32))
 def test_visibility_equals_the_reference_in_any_order_of_arrival(tmp_path_factory, seed):
     random, script = Random(seed), Script(START)

@@ -48,16 +48,8 @@ class RedisServer:
 
     def start(self):
         """Also after `kill`, and then from the last SAVE."""
-        command = [
-            find_server(),
-            "--bind",
-            "127.0.0.1",
-            "--port",
-            str(self.port),
-            "--save",
-            "",
-            *self._options,
-        ]
+        command = [find_server(), "--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
+        command += self._options
         self.process = subprocess.Popen(command, cwd=self.folder, stdout=subprocess.DEVNULL)
         wait_for(self.client.ping, ignoring=[redis.RedisError])
 
@@ -128,6 +120,11 @@ class RedisCluster:
         self._stack.close()
 
 
+def _has_room(folder):
+    """A container's /dev/shm often holds only 64 MB."""
+    return os.path.isdir(folder) and shutil.disk_usage(folder).free > 2 << 30
+
+
 class Postgres:
     """`new_database()` gives a `database_url`. Commits are not synced, which only a power cut would show."""
 
@@ -138,7 +135,8 @@ class Postgres:
             raise RuntimeError("these tests need PostgreSQL's initdb: apt install postgresql")
         self._programs = Path(on_path or debian[-1]).resolve().parent
         self.port = free_port()
-        self.folder = Path(tempfile.mkdtemp(prefix="feedloom-postgres-"))
+        in_memory = "/dev/shm" if _has_room("/dev/shm") else None  # on a disk, deleting it can take 30 s
+        self.folder = Path(tempfile.mkdtemp(prefix="feedloom-postgres-", dir=in_memory))
         self._numbers = count()
         self._as = {"cwd": self.folder, "stdout": subprocess.DEVNULL}
         if os.geteuid() == 0:  # PostgreSQL refuses to run as root
@@ -148,25 +146,15 @@ class Postgres:
     def url(self, database="postgres"):
         return f"postgresql://feedloom@127.0.0.1:{self.port}/{database}"
 
-    def new_database(self):
+    def new_database(self, copy_of="template1"):
         name = f"feedloom_{next(self._numbers)}"
         with psycopg.connect(self.url(), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+            connection.execute(f"CREATE DATABASE {name} TEMPLATE {copy_of.rpartition('/')[2]}")
         return self.url(name)
 
     def start(self):
-        command = [
-            self._programs / "postgres",
-            "-D",
-            "data",
-            "-h",
-            "127.0.0.1",
-            "-p",
-            str(self.port),
-            "-F",
-            "-k",
-            "",
-        ]
+        options = ["-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-F", "-k", ""]
+        command = [self._programs / "postgres", *options]
         self.process = None
 
         def answers():

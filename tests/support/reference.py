@@ -1,6 +1,6 @@
 """The rules of visibility and Following, stated plainly over a list of events. Shares no code with Feedloom.
 
-Events are dicts as the API takes them, each with a numeric `at` in milliseconds (10^11 or more).
+Events are dicts that the API took, in that order, each with a numeric `at` in milliseconds (10^11 or more).
 Give posts different times: the order within one instant is Feedloom's own choice.
 """
 
@@ -20,8 +20,10 @@ class Reference:
         self.deleted = {event["post_id"] for event in events if event["type"] == "delete_post"}
         self.posts = {}
         for event in events:
-            if event["type"] == "post" and event["author_id"] not in self.erased:
+            if event["type"] == "post":
                 self.posts.setdefault(event["post_id"], event)
+            elif event["type"] == "erase_user":
+                self._erase(event["user_id"])
         self.fields = defaultdict(dict)  # of ("post", id) and ("user", id)
         self.relations = {}  # (kind, user, target or word): until when
         for event in sorted(events, key=_precedence):
@@ -77,6 +79,22 @@ class Reference:
                 continue
             feed.append(post["post_id"])
         return feed
+
+    def _erase(self, user):
+        """Their posts go. A repost of one of their reposts stays a repost of what that one named."""
+
+        def skipping_theirs(post):
+            for _ in self.posts:
+                middle = self.posts.get(post.get("repost_of"), {})
+                if middle.get("author_id") == user and middle.get("repost_of"):
+                    post = post | {"repost_of": middle["repost_of"]}
+                else:
+                    break
+            return post
+
+        self.posts = {
+            id: skipping_theirs(post) for id, post in self.posts.items() if post["author_id"] != user
+        }
 
     def _allows(self, viewer, post):
         author, content = post["author_id"], self.fields["post", post["post_id"]]

@@ -24,23 +24,27 @@ KINDS = {
 
 
 class Script:
-    """Makes events from a `random.Random`. No two share a time, and one in seven is backdated."""
+    """Makes events from a `random.Random`. No two share a time, and one in seven is backdated.
 
-    def __init__(self, start):
+    Time passes at about six of the script's `hour`s an event, and a script has fewer events than that has ms.
+    """
+
+    def __init__(self, start, users=USERS, prefix="p", hour=HOUR):
         self.now = start
+        self._users, self._prefix, self._hour = users, prefix, hour
         self.post_ids = []
         self._count = 0
 
     def event(self, random, kind=None, user=None):
         kind = kind or random.choices(list(KINDS), list(KINDS.values()))[0]
         self._count += 1
-        hours = random.choice([0, 0, 0, 1, 7, 30])
-        self.now += hours * HOUR
-        at = self.now - (random.choice([1, 48, 100]) * HOUR if random.random() < 1 / 7 else 0) + self._count
-        return {**self._fields(random, kind, user or random.choice(USERS)), "type": kind, "at": at}
+        self.now += random.choice([0, 0, 0, 1, 7, 30]) * self._hour
+        hours_back = random.choice([1, 48, 100]) if random.random() < 1 / 7 else 0
+        at = self.now - hours_back * self._hour + self._count
+        return {**self._fields(random, kind, user or random.choice(self._users)), "type": kind, "at": at}
 
     def _fields(self, random, kind, user):
-        until = random.choice([None, self.now + 20 * HOUR]) if kind in ("mute", "mute_word") else None
+        until = random.choice([None, self.now + 20 * self._hour]) if kind in ("mute", "mute_word") else None
         timed = {"until": until} if until else {}
         if kind == "post":
             links = {
@@ -48,7 +52,7 @@ class Script:
                 for link, chance in (("reply_to", 0.2), ("quote_of", 0.25), ("repost_of", 0.25))
                 if random.random() < chance
             }
-            self.post_ids.append(post_id := f"p{len(self.post_ids)}")
+            self.post_ids.append(post_id := f"{self._prefix}{len(self.post_ids)}")
             links = {link: target for link, target in links.items() if target != post_id}
             return post(post_id, user, **links, **self._content(random))
         if kind == "edit_post":
@@ -62,11 +66,12 @@ class Script:
             return {"user_id": user}
         if kind.endswith("word"):
             return {"user_id": user, "word": random.choice(WORDS), **timed}
-        return relation(kind, user, random.choice(USERS), **timed)
+        return relation(kind, user, random.choice(self._users), **timed)
 
     def _some_post(self, random):
         """A recent one, or one that has yet to arrive."""
-        return f"p{max(0, len(self.post_ids) + random.choice([-6, -4, -3, -2, -2, -1, -1, -1, 1]))}"
+        number = len(self.post_ids) + random.choice([-6, -4, -3, -2, -2, -1, -1, -1, 1])
+        return f"{self._prefix}{max(0, number)}"
 
     def _content(self, random):
         return {
