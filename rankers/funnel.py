@@ -142,7 +142,7 @@ class Funnel:
 
     def _score(self, request: Request, pairs: Pairs, most: str) -> Scores:
         """By the best ranker that works, up to `most`: heavy falls back to light, and light to the formula."""
-        if request.model and len(pairs):
+        if request.model and request.ranker != "formula" and len(pairs):
             runtime, weights = request.model.runtime, request.settings.actions
             if most == request.ranker == "heavy":
                 with request.fallible("heavy"):

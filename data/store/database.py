@@ -4,7 +4,7 @@ import secrets as random
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from ..settings import Settings
 from ..times import wall_clock
 from .schema import core
 from .sql import upsert
+from .turns import waiting
 
 FORMAT = "1"
 """The newest migration."""
@@ -101,7 +102,8 @@ class Store:
     @contextmanager
     def _between(self, begin: str) -> Iterator[Connection]:
         with self.connect() as connection:
-            connection.exec_driver_sql(begin)
+            with waiting(self.engine) if begin == "BEGIN IMMEDIATE" else nullcontext():
+                connection.exec_driver_sql(begin)
             try:
                 yield connection
                 connection.exec_driver_sql("COMMIT")
