@@ -140,7 +140,6 @@ class Report(BaseModel):
 
 
 class Status(BaseModel):
-    now: str = Field(description="By the server's `clock`.", json_schema_extra={"format": "date-time"})
     lag_seconds: float = Field(description="The age of the oldest post that fan-out has yet to deliver.")
     timeline_hit_rate: float | None = Field(description="Since the server started.")
     model: dict[str, Any]

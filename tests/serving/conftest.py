@@ -1,4 +1,5 @@
 import pytest
+
 from support.api import running
 
 

@@ -4,11 +4,12 @@ import jwt
 import pytest
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
-from support.api import action, follow, ok, post, refused, running
 
 from feedloom.data.errors import FeedloomError
 from feedloom.data.times import parse_time
 from feedloom.serving.keys import revoke_key
+
+from support.api import action, follow, ok, post, refused, running
 
 SECRET = "0123456789abcdef" * 4
 

@@ -1,10 +1,11 @@
 import pytest
-from support.api import follow, post, running
-from support.engines import RedisServer
 
 from feedloom.data.errors import FeedloomError
 from feedloom.data.settings import load_settings
 from feedloom.serving.backup import back_up, restore
+
+from support.api import follow, post, running
+from support.engines import RedisServer
 
 
 def test_a_restore_brings_back_the_feed_though_redis_ran_ahead(tmp_path):

@@ -1,11 +1,12 @@
 import json
 
 import pytest
-from support.api import action, follow, post, refused
 from typer.testing import CliRunner
 
 from feedloom.cli.main import app
 from feedloom.data.errors import FeedloomError
+
+from support.api import action, follow, post, refused
 
 
 @pytest.fixture

@@ -2,13 +2,14 @@ from collections import Counter
 
 import pytest
 from sqlalchemy import select
-from support.api import action, ids, ok, post, running
 
 from feedloom.data.errors import FeedloomError
 from feedloom.data.settings.serving import Variant
 from feedloom.data.store.schema.serving import served
 from feedloom.serving.experiments import assign, read_label
 from feedloom.serving.reports import save_report
+
+from support.api import action, ids, ok, post, running
 
 USERS = [f"u{n}" for n in range(6000)]
 

@@ -2,15 +2,21 @@ import heapq
 import itertools
 import random
 import threading
+import tracemalloc
 from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.api import action, ok, post, refused, running
 
 from feedloom.data.errors import FeedloomError
 from feedloom.serving.api import rates
+from feedloom.serving.api.calls import parse
 from feedloom.serving.api.lanes import Shedder
+from feedloom.serving.api.shapes import Events
+
+from support.api import action, ok, post, refused, running
+from support.engines import wait_for
+from support.trained import copy_home
 
 
 def test_a_body_past_the_limit_is_refused_whether_or_not_its_length_is_declared(tmp_path):
@@ -28,6 +34,16 @@ def test_batches_texts_and_ids_have_limits(api):
     assert refused(api.post("/api/posts", {"text": "x" * 100_001}, viewer="ann")) == (400, "invalid")
     assert refused(api.get("/api/posts/" + "x" * 513)) == (400, "invalid")
     assert api.services.store.head().seq == 0
+
+
+def test_a_far_longer_batch_is_refused_before_it_is_parsed():
+    body = b'{"events": [' + b"{}," * 1_000_000 + b"{}]}"
+    tracemalloc.start()
+    with pytest.raises(FeedloomError, match="1,000 events"):
+        parse(Events, body)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 2 * len(body)
 
 
 def test_each_user_and_key_has_a_rate(tmp_path):
@@ -143,8 +159,8 @@ def test_a_slow_start_or_swap_does_not_poison_the_estimate():
 
 
 def test_a_held_up_ranker_sheds_over_http_while_other_routes_answer(tmp_path, monkeypatch):
-    with running(tmp_path, redis=False, server={"max_wait_ms": 1}) as api, ThreadPoolExecutor(12) as clients:
-        api.send(post("p", "ann"))
+    settings = {"server": {"max_wait_ms": 1}, "for_you": {"ranker": "heavy"}}
+    with running(copy_home(tmp_path), redis=False, **settings) as api, ThreadPoolExecutor(12) as clients:
         page, release = api.services.for_you.page, threading.Event()
         monkeypatch.setattr(api.services.for_you, "page", lambda *a, **k: release.wait(30) and page(*a, **k))
         shedder = api.client.app.state.door.ranking._shedder
@@ -157,6 +173,8 @@ def test_a_held_up_ranker_sheds_over_http_while_other_routes_answer(tmp_path, mo
             threading.Timer(0.05, release.set).start()
             return [response.result() for response in sent]
 
-        assert sorted("overload" in ok(response)["degraded"] for response in hold(2))[-1]
+        pages = [ok(response) for response in hold(2)]
+        assert any("overload" in page["degraded"] and page["model"]["ranker"] == "light" for page in pages)
         (response, *_) = (response for response in hold(12) if not response.is_success)
         assert refused(response) == (503, "overloaded") and response.headers["retry-after"] == "1"
+        wait_for(lambda: api.get("/api/feed").json().get("model", {}).get("ranker") == "heavy")

@@ -3,18 +3,14 @@ import signal
 import subprocess
 from pathlib import Path
 
-import pytest
-from support.api import action, follow, post, refused, running
-from support.engines import Postgres, RedisServer, wait_for
-from support.processes import feedloom
-
+from feedloom.models import shelf
 from feedloom.serving.retention import trim
 
-
-@pytest.fixture(scope="module")
-def postgres():
-    with Postgres() as postgres:
-        yield postgres
+from support.api import Community, action, follow, ids, post, refused, running
+from support.engines import RedisServer, wait_for
+from support.processes import feedloom
+from support.strategies import USERS
+from support.trained import tiny
 
 
 def test_a_database_outage_is_a_503_and_passes(tmp_path, postgres):
@@ -67,3 +63,41 @@ def test_pg_dump_and_pg_restore_bring_back_the_feed_though_redis_ran_ahead(tmp_p
         with running(tmp_path, database_url=restored, redis_url=redis.url) as api:
             assert api.services.cache.prefix != prefix
             assert api.drain("bob", feed="following", key=key) == ["kept"]
+
+
+def test_an_export_from_sqlite_gives_the_same_feeds_on_postgresql(tmp_path, postgres):
+    def feeds(api):
+        queries = [{}, {"feed": "following"}, *({"path": f"/api/users/{user}/posts"} for user in USERS[:2])]
+        return [
+            [
+                {**item, "sources": None, "score": item["score"] and round(item["score"], 5)}
+                for page in api.pages(viewer, limit=100, **query)
+                for item in page["items"]
+            ]
+            for viewer in (*USERS, None)
+            for query in queries
+        ]
+
+    old, new, url, file = tmp_path / "old", tmp_path / "new", postgres.new_database(), tmp_path / "all.jsonl"
+    with running(old, redis=False) as api:
+        Community(api, seed=1).grow(300)
+    assert feedloom(old, "export", file).returncode == 0
+    assert feedloom(new, "import", file, FEEDLOOM_DATABASE_URL=url).returncode == 0
+    with running(old) as before, running(new, database_url=url) as after:
+        expected = feeds(before)
+        assert feeds(after) == expected and all(expected[0::4]) and sum(map(len, expected)) > 300
+
+
+def test_a_host_with_an_empty_home_gets_all_that_it_needs_from_the_engines(tmp_path, postgres):
+    with RedisServer() as redis:
+        fleet = {"database_url": postgres.new_database(), "redis_url": redis.url}
+        with running(tmp_path / "first", **fleet) as first:
+            first.send(*(post(f"p{n}", f"u{n % 2}") for n in range(8)), follow("v", "u0"), follow("v", "u1"))
+            shelf.promote(first.services.store, shelf.publish(first.services.store, tiny().trained.bundle))
+            with running(tmp_path / "second", for_you={"ranker": "heavy"}, **fleet) as second:
+                assert second.page(key=first.token("v"))["model"] == {"version": "1", "ranker": "heavy"}
+                pages = {feed: first.page("v", feed=feed, limit=2) for feed in ("for_you", "following")}
+                first.send(follow("v", "u0", "block"), {"type": "delete_post", "post_id": "p1"})
+                for feed, page in pages.items():
+                    rest = second.drain("v", feed=feed, cursor=page["next_cursor"], key=first.key)
+                    assert set(rest) == {"p3", "p5", "p7"} - set(ids(page))

@@ -1,11 +1,24 @@
-from sqlalchemy import func, select
-from support.api import action, follow, post, running
+import gc
+import random
+import sys
+from logging import Logger
+from types import FunctionType, ModuleType
 
+import pytest
+from sqlalchemy import func, select
+
+from feedloom.candidates.delivery.queues import Lane
+from feedloom.candidates.delivery.worker import Worker
 from feedloom.data.store.log import Kind, read_names
 from feedloom.data.store.schema import core
 from feedloom.data.store.schema.serving import served
 from feedloom.data.times import DAY
+from feedloom.rankers import scroll_store
+from feedloom.rankers.visibility import ContentCache
 from feedloom.serving import retention
+
+from support.api import action, follow, post, running
+from support.engines import RedisServer
 
 
 def day(number):
@@ -68,3 +81,53 @@ def test_by_default_every_event_is_kept(api):
 
 def test_one_process_takes_each_turn(store):
     assert [retention._take_turn(store) for _ in range(2)] == [True, False]
+
+
+def held_bytes(*roots):
+    """The size of every object that the roots hold, leaving out code and what only code holds."""
+    found, waiting = {}, list(roots)
+    while waiting:
+        each = waiting.pop()
+        if id(each) not in found and not isinstance(each, type | ModuleType | FunctionType | Logger):
+            found[id(each)] = each
+            waiting += gc.get_referents(each)
+    return sum(map(sys.getsizeof, found.values()))
+
+
+def test_redis_memory_and_the_log_level_off_under_steady_traffic(tmp_path, monkeypatch):
+    """O3, with each cap made small enough to be reached in the first month."""
+    monkeypatch.setattr(scroll_store, "ANONYMOUS", 40)
+    monkeypatch.setattr(scroll_store, "PER_VIEWER", 2)
+    settings = {
+        "fanout": {"timeline_cap": 20, "celebrity_threshold": 4},
+        "for_you": {"max_age_days": 3},
+        "state": {"max_posts": 200, "max_users": 200},
+        "retention": {"impression_days": 5, "served_days": 5},
+    }
+    rng, users, levels = random.Random(0), [f"u{n}" for n in range(8)], []
+    with RedisServer() as redis, running(tmp_path, redis_url=redis.url, **settings) as api:
+        services, store = api.services, api.services.store
+        services.contents = ContentCache(50_000)
+        worker = Worker(store, services.cache, Lane.ORDINARY)
+        api.send(*(follow(user, other, at=day(0)) for user in users for other in rng.sample(users, 4)))
+        for today in range(1, 61):
+            fresh = [f"p{today}-{n}" for n in range(20)]
+            api.send(
+                *(post(id, rng.choice(users), text=f"on {id}", at=day(today)) for id in fresh),
+                *(action(f"visitor{today}-{n // 2}", id, "seen") for n, id in enumerate(fresh)),
+                *(action(user, rng.choice(fresh)) for user in users),
+            )
+            while worker.step():
+                pass
+            for viewer in (None, None, None, None, users[today % 8]):
+                assert api.page(viewer, limit=5)["next_cursor"]
+            api.page(users[today % 8], feed="following")
+            pages = served_count(api)
+            list(retention.trim(store))
+            if today % 30 == 0:
+                impressions = sum(count for (_, name), (count, _) in actions(store).items() if name == "seen")
+                keys = list(redis.client.scan_iter())
+                in_redis = sum(redis.client.memory_usage(key, 0) for key in keys)
+                in_process = held_bytes(services, api.client.app.state.door)
+                levels.append([len(keys), in_redis, in_process, impressions, pages])
+    assert levels[1] == pytest.approx(levels[0], rel=0.02) and all(levels[0])

@@ -2,6 +2,7 @@ import re
 import uuid
 
 import pytest
+
 from support.api import action, follow, ids, in_path, ok, post, refused, running
 
 ITEM = {

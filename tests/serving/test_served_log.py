@@ -2,11 +2,12 @@ import json
 
 import pytest
 from sqlalchemy import select
-from support.api import follow, ids, post
 
 from feedloom.data.store.directory import post_numbers
 from feedloom.data.store.schema.serving import served
 from feedloom.serving import served as served_module
+
+from support.api import follow, ids, post
 
 
 def rows(api):

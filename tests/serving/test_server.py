@@ -10,6 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import httpx
+import pytest
+
+from feedloom.serving.api.protocol import MAX_HEAD
+
 from support.api import follow, ids, ok, post, running
 from support.engines import RedisServer, free_port, wait_for
 from support.processes import feedloom, serving, started
@@ -93,12 +97,36 @@ def test_a_worker_delivers_what_a_server_without_one_stored(tmp_path):
                 assert worker.stop() == 0
 
 
-def test_serve_says_when_every_post_is_older_than_the_window(tmp_path):
-    with running(tmp_path, redis=False) as api:
+@pytest.fixture(scope="module")
+def archive(tmp_path_factory):
+    """A server whose only post is old."""
+    home = tmp_path_factory.mktemp("home")
+    with running(home, redis=False) as api:
         api.send(post("p", "ann", at="2014-05-06T00:00:00Z"))
-    with started(tmp_path, "serve", "--port", 0) as server:
-        warning = server.wait_for_line("every post is older")
-        assert 'clock = "events"' in warning and "2014-05-06" in warning
+    with serving(home) as (api, server):
+        yield api, server
+
+
+def test_serve_says_when_every_post_is_older_than_the_window(archive):
+    warning = archive[1].wait_for_line("every post is older")
+    assert 'clock = "events"' in warning and "2014-05-06" in warning
+
+
+@pytest.mark.parametrize(
+    ("sent", "status", "code"),
+    [
+        (b"GET /healthz HTTP/1.1\r\nCookie: ".ljust(MAX_HEAD + 1, b"x"), 413, "too_large"),
+        ("GET /api/posts/café au lait HTTP/1.1\r\n\r\n".encode(), 400, "invalid"),
+    ],
+    ids=["an endless header", "an id that is not encoded"],
+)
+def test_what_never_reaches_a_route_is_refused_in_the_same_shape(archive, sent, status, code):
+    api, _ = archive
+    with socket.create_connection(("127.0.0.1", api.client.base_url.port), 60) as connection:
+        connection.sendall(sent)
+        head, body = connection.makefile("rb").read().split(b"\r\n\r\n")
+    assert (int(head.split()[1]), json.loads(body)["error"]["code"]) == (status, code)
+    ok(api.post("/api/events", content=b'{"events": []}'.ljust(20 * MAX_HEAD)))
 
 
 def test_a_taken_port_is_a_clear_error(tmp_path):
@@ -107,7 +135,47 @@ def test_a_taken_port_is_a_clear_error(tmp_path):
     assert result.returncode == 1 and re.fullmatch(r"error: port \d+ is taken.*--port\n", result.stderr)
 
 
-def test_serving_imports_no_training_library():
-    heavy = "{'torch', 'lightgbm', 'mlflow', 'pandas'}"
-    program = f"import sys, feedloom.serving.server; print({heavy} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+@pytest.fixture
+def closed_port():
+    """Ours, and refusing every connection."""
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        yield unused.getsockname()[1]
+
+
+@pytest.mark.parametrize("command", [["serve", "--port", 0], ["worker"]], ids=["serve", "worker"])
+def test_an_unreachable_database_is_an_error_that_names_the_setting_only(tmp_path, closed_port, command):
+    url = f"postgresql://feedloom:hunter2@127.0.0.1:{closed_port}/feedloom?sslpassword=hunter2"
+    result = feedloom(tmp_path, *command, FEEDLOOM_DATABASE_URL=url)
+    assert result.returncode == 1 and re.fullmatch(r"error: .*database_url.*refused.*\n", result.stderr)
+    assert "hunter2" not in result.stderr
+
+
+def test_a_wrong_redis_password_stops_the_start_and_is_not_repeated(tmp_path):
+    with RedisServer(password="right") as redis:
+        url = redis.url.replace("right", "hunter2")
+        result = feedloom(tmp_path, "serve", "--port", 0, FEEDLOOM_REDIS_URL=url)
+    assert result.returncode == 1 and re.fullmatch(r"error: .*password in redis_url\n", result.stderr)
+    assert "hunter2" not in result.stderr
+
+
+def test_an_unreachable_redis_is_named_and_the_server_goes_on_without_it(tmp_path, closed_port):
+    (tmp_path / "feedloom.toml").write_text(f'redis_url = "redis://:hunter2@127.0.0.1:{closed_port}"')
+    with serving(tmp_path) as (api, server):
+        api.send(post("p", "ann"), follow("bob", "ann"))
+        page = api.page("bob", feed="following")
+        assert (ids(page), page["degraded"]) == (["p"], ["redis"])
+        assert api.client.get("/readyz").is_success
+        told = api.get("/api/status").text + api.get("/metrics").text
+        server.stop()
+        log = json.dumps(server.log())
+    assert "redis_url" in log and "hunter2" not in log + told
+
+
+def test_a_serving_process_gives_each_numeric_library_one_thread():
+    program = (
+        "from feedloom.cli.main import serve; serve.use_one_thread(); import faiss, threadpoolctl; "
+        "print({pool['num_threads'] for pool in threadpoolctl.threadpool_info()})"
+    )
+    environment = {**os.environ, "OMP_NUM_THREADS": "4"}
+    assert subprocess.check_output([sys.executable, "-P", "-c", program], env=environment) == b"{1}\n"

@@ -1,85 +1,118 @@
-"""No route returns a post that the plain statement of the rules forbids."""
+"""No route returns a post that the plain statement of the rules forbids, under any ranker or fallback."""
 
 import random
+from contextlib import closing
 
 import pytest
-from support.api import action, follow, ids, ok, post, running
+
+from feedloom.data.settings import load_settings
+from feedloom.data.store.database import Store
+from feedloom.models import shelf
+from feedloom.models.live import Live
+from feedloom.models.runtime import Runtime
+from feedloom.serving.api.lanes import Shedder
+
+from support.api import Community, ids, ok, running
+from support.engines import RedisServer
 from support.reference import Reference
+from support.strategies import USERS
+from support.trained import tiny
 
-USERS = [f"u{n}" for n in range(7)]
-WORDS = ["cat", "dog", "education", "剧透"]
-START = 1_700_000_000_000
-
-
-def random_event(rng, posts):
-    user, other, old = rng.choice(USERS), rng.choice(USERS), rng.choice(posts or ["none"])
-    content = {
-        "text": " ".join(rng.sample(WORDS, 1)),
-        "visibility": rng.choice(["public"] * 4 + ["unlisted", "followers"]),
-        "hidden": rng.random() < 0.1,
-    }
-    kind = rng.choices(range(8), [12, 8, 4, 1, 1, 1, 2, 1.5])[0]
-    if kind == 0:
-        posts.append(f"p{len(posts)}")
-        link = rng.choice([None, None, "reply_to", "quote_of", "repost_of"])
-        return post(
-            posts[-1], user, **({} if link == "repost_of" else content), **({link: old} if link else {})
-        )
-    profile = {"private": rng.random() < 0.3, "status": rng.choice(["active"] * 3 + ["suspended"])}
-    return [
-        action(user, old, rng.choice(["like", "click", "share"])),
-        follow(user, other, rng.choice(["follow", "follow", "unfollow"])),
-        {"type": "delete_post", "post_id": old},
-        {"type": "edit_post", "post_id": old, **content},
-        {"type": rng.choice(["mute_word", "unmute_word"]), "user_id": user, "word": rng.choice(WORDS)},
-        follow(
-            user, rng.choice([id for id in USERS if id != user]), rng.choice(["block", "unblock", "mute"])
-        ),
-        {"type": "user", "user_id": user, **profile},
-    ][kind - 1]
+SMALL = {"fanout": {"timeline_cap": 6, "celebrity_threshold": 2}, "rules": {"promoted_positions": [2, 5]}}
+EVERYTHING = "def everything(viewer, limit):\n    return [f'p{n}' for n in range(200)]"
 
 
-def check_every_route(api, seed, start=START):
-    """Returns the rankers that served."""
-    rng, events, posts, open_scrolls, rankers, shown = random.Random(seed), [], [], [], set(), 0
-    for turn in range(4):
-        batch = [random_event(rng, posts) for _ in range(50)]
-        if turn == 3:
-            batch.append({"type": "erase_user", "user_id": USERS[-1]})
-        batch = [{**event, "at": start + 1000 * n} for n, event in enumerate(batch, len(events))]
-        api.send(*batch)
-        events += batch
-        reference = Reference(events)
+def serve(home, ranker, **settings):
+    if ranker != "formula":
+        with closing(Store(load_settings(home))) as store:
+            shelf.promote(store, shelf.publish(store, tiny().trained.bundle))
+    for_you = {"ranker": ranker, "heavy_candidates": 8, "max_age_days": 1000}
+    return running(home, for_you=for_you, **SMALL, **settings)
 
-        def check(viewer, returned, reference=reference):
-            assert [id for id in returned if not reference.visible(viewer, id)] == [], viewer
-            return len(returned)
 
-        for viewer, cursor, query in open_scrolls:  # begun before this batch
-            shown += check(viewer, api.drain(viewer, cursor=cursor, **query))
+def check_every_route(api, seed, midway=lambda: None):
+    """Returns what the For You pages said of themselves: rankers, sources and fallbacks."""
+    rng, community, open_scrolls, said, shown = random.Random(seed), Community(api, seed), [], set(), []
+
+    def check(viewer, returned):
+        assert [id for id in returned if not reference.visible(viewer, id)] == [], viewer
+        shown.extend(returned)
+
+    for turn in range(3):
+        community.grow(60)
+        reference, posts = Reference(community.events), community.post_ids
+        for viewer, cursor, query in open_scrolls:  # begun before these events
+            if viewer not in reference.erased:
+                check(viewer, api.drain(viewer, cursor=cursor, **query))
+        if turn == 1:
+            midway()
         open_scrolls = []
-        for viewer in [*rng.sample(USERS[:-1], 3), None]:
+        for viewer in [*rng.sample(sorted(set(USERS) - reference.erased), 2), None]:
             visible = {id for id in posts if reference.visible(viewer, id)}
-            author = rng.choice(USERS)
-            for query in ({}, {"feed": "following"}, {"path": f"/api/users/{author}/posts"}):
-                page = api.page(viewer, limit=3, **query)
-                shown += check(viewer, ids(page))
-                rankers.add(page["model"] and page["model"]["ranker"])
+            key = api.token(viewer) if viewer and rng.random() < 0.5 else None
+            for query in ({}, {"feed": "following"}, {"path": f"/api/users/{rng.choice(USERS)}/posts"}):
+                page = api.page(viewer, limit=6, key=key, **query)
+                check(viewer, ids(page))
                 if page["next_cursor"]:
                     open_scrolls.append((viewer, page["next_cursor"], query))
-            assert api.drain(viewer, feed="following") == reference.following(viewer)
+                if not query and page["items"]:
+                    said.update(page["degraded"], *(item["sources"] for item in page["items"]))
+                    said.add(f"by {page['model'] and page['model']['ranker']}")
+            assert api.drain(viewer, feed="following", limit=100) == reference.following(viewer)
             ranking = ok(api.post("/api/rank", {"post_ids": posts}, viewer=viewer))
             assert {item["post_id"] for item in ranking["items"]} == visible
-            for id in rng.sample(posts, 8):
-                assert api.get(f"/api/posts/{id}", viewer=viewer).status_code == (
-                    200 if id in visible else 404
-                )
-    assert shown > 100
-    return rankers - {None}
+            for id in rng.sample(posts, 4):
+                assert api.get(f"/api/posts/{id}", viewer=viewer, key=key).is_success == (id in visible)
+    assert len(shown) > 60
+    return said
 
 
-@pytest.mark.parametrize(("seed", "redis"), [(1, True), (2, True), (3, False), (4, False)])
-def test_no_route_returns_a_forbidden_post(tmp_path, seed, redis):
-    small = {"fanout": {"timeline_cap": 6, "celebrity_threshold": 3}, "for_you": {"heavy_candidates": 8}}
-    with running(tmp_path, redis=redis, background=redis, **small) as api:
-        assert check_every_route(api, seed) == {"formula"}
+@pytest.mark.parametrize(
+    ("seed", "ranker", "redis", "expected"),
+    [
+        (1, "formula", True, {"by formula", "promoted"}),
+        (2, "formula", False, {"by formula", "timeline"}),
+        (3, "light", True, {"by light", "embedding"}),
+        (4, "heavy", True, {"by heavy", "embedding"}),
+    ],
+)
+def test_under_each_ranker(tmp_path, seed, ranker, redis, expected):
+    with serve(tmp_path, ranker, redis=redis, background=redis) as api:
+        assert check_every_route(api, seed) >= expected
+
+
+def broken(*_):
+    raise RuntimeError("broken")
+
+
+@pytest.mark.parametrize(
+    ("seed", "faults", "expected"),
+    [
+        (5, [(Runtime, "heavy", broken)], {"heavy", "by light"}),
+        (6, [(Runtime, "heavy", broken), (Runtime, "light", broken)], {"light", "by formula"}),
+        (7, [(Shedder, "begin", lambda *_: True)], {"overload", "by light"}),
+        (8, [(Live, "try_catch_up", lambda *_: False), (Live, "catch_up", lambda *_: None)], {"state"}),
+    ],
+    ids=["heavy fails", "both fail", "overload", "the fold stalls"],
+)
+def test_under_each_fallback(tmp_path, monkeypatch, seed, faults, expected):
+    with serve(tmp_path, "heavy", redis=False) as api:
+        said = check_every_route(api, seed, lambda: [monkeypatch.setattr(*fault) for fault in faults])
+    assert said >= {"by heavy", *expected}
+
+
+def test_when_redis_dies(tmp_path):
+    with RedisServer() as redis, serve(tmp_path, "heavy", background=True, redis_url=redis.url) as api:
+        assert check_every_route(api, 9, redis.kill) >= {"by heavy", "redis"}
+
+
+def test_in_a_holdout(tmp_path):
+    variants = {"control": {"share": 0.5, "newest_first": True}, "b": {"share": 0.5, "newest_first": True}}
+    with serve(tmp_path, "formula", redis=False, experiments={"order": variants}) as api:
+        assert "by None" in check_every_route(api, 10)
+
+
+def test_with_a_plug_in_that_offers_every_post(tmp_path):
+    (tmp_path / "greedy.py").write_text(EVERYTHING)
+    with serve(tmp_path, "formula", redis=False, plugins={"sources": ["greedy:everything"]}) as api:
+        assert "everything" in check_every_route(api, 11)

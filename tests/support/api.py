@@ -6,6 +6,7 @@ with running(tmp_path, fanout={"timeline_cap": 5}) as api:
 """
 
 import os
+import random
 from contextlib import closing, contextmanager
 from unittest.mock import patch
 from urllib.parse import quote
@@ -16,6 +17,8 @@ from feedloom.data.settings import load_settings
 from feedloom.serving.app import create_app
 from feedloom.serving.keys import create_key
 from feedloom.serving.wiring import wire
+
+from .strategies import USERS, Script
 
 
 class Api:
@@ -63,6 +66,27 @@ class Api:
 
     def token(self, user_id):
         return self.services.tokens.mint(user_id, 600)
+
+
+class Community:
+    """Sends random events, and keeps those that were accepted in `events`."""
+
+    def __init__(self, api, seed):
+        self.events = []
+        self._api, self._random, self._script = api, random.Random(seed), Script(1_600_000_000_000)
+        self.post_ids = self._script.post_ids
+
+    def grow(self, count):
+        rng, batch = self._random, []
+        for event in (self._script.event(rng) for _ in range(count)):
+            promoted = event["type"] == "post" and rng.random() < 0.1
+            batch.append({**event, "labels": ["promoted"]} if promoted else event)
+            if self.post_ids and rng.random() < 0.4:
+                batch.append(action(rng.choice(USERS), rng.choice(self.post_ids), at=event["at"]))
+        rejected = ok(self._api.post("/api/events", {"events": batch}, wait=True))["rejected"]
+        assert {entry["code"] for entry in rejected} <= {"erased"}, rejected
+        indexes = {entry["index"] for entry in rejected}
+        self.events += [event for index, event in enumerate(batch) if index not in indexes]
 
 
 @contextmanager
