@@ -34,12 +34,27 @@ export const id = (text) => h("bdi", {}, text);
 export const problem = (error) => h("p.problem", {}, error.message);
 
 export function table(headings, rows) {
-  const cells = ([first, ...rest]) => [h("th", { scope: "row" }, first), rest.map((cell) => h("td", {}, cell))];
+  const cells = ([first, ...rest]) => [
+    h("th", { scope: "row" }, first),
+    rest.map((cell) => h("td", {}, cell)),
+  ];
   return h(
     "table",
     {},
-    h("thead", {}, h("tr", {}, headings.map((heading) => h("th", { scope: "col" }, heading)))),
-    h("tbody", {}, rows.map((row) => h("tr", {}, cells(row)))),
+    h(
+      "thead",
+      {},
+      h(
+        "tr",
+        {},
+        headings.map((heading) => h("th", { scope: "col" }, heading)),
+      ),
+    ),
+    h(
+      "tbody",
+      {},
+      rows.map((row) => h("tr", {}, cells(row))),
+    ),
   );
 }
 

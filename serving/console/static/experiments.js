@@ -1,11 +1,16 @@
 // Experiments' reports. Each variant's difference from control is drawn with its 95% interval.
 
 import { $, fill, h } from "./dom.js";
-import { count, figure, moment, percent, signed, whole, words } from "./format.js";
+import { count, figure, moment, percent, signed, words } from "./format.js";
 
 const TONES = { better: "good", worse: "bad", unclear: "plain" };
-const PER_USER = { unit: "per user", level: figure, change: signed };
-const SHARE = { unit: "share of users", level: percent, change: (share) => `${signed(100 * share)} pts` };
+const PER_USER = { unit: "Per user", level: figure, change: signed, of: "Per user" };
+const SHARE = {
+  unit: "Share of users",
+  level: percent,
+  change: (share) => signed(100 * share),
+  of: "In points",
+};
 
 let drawn = "";
 
@@ -21,9 +26,23 @@ const noReports = () =>
     "section.card.stack",
     {},
     h("h2", {}, "No experiment has been reported"),
-    h("p", {}, "Declare one in feedloom.toml, and restart the server. This one tests For You against newest first:"),
-    h("pre", {}, "[experiments.ranking]\ncontrol = { share = 0.1, newest_first = true }\nfor_you = { share = 0.1 }"),
-    h("p", {}, "Once users have read their feeds, ", h("code", {}, "feedloom experiments report"), " puts its results here."),
+    h(
+      "p",
+      {},
+      "Declare one in feedloom.toml, and restart the server. This one tests For You against newest first:",
+    ),
+    h(
+      "pre",
+      {},
+      "[experiments.ranking]\ncontrol = { share = 0.1, newest_first = true }\nfor_you = { share = 0.1 }",
+    ),
+    h(
+      "p",
+      {},
+      "Once users have read their feeds, ",
+      h("code", {}, "feedloom experiments report"),
+      " puts its results here.",
+    ),
   );
 
 function reportCard({ name, created_at, report }) {
@@ -50,12 +69,12 @@ function reportCard({ name, created_at, report }) {
 }
 
 function metricTable(metric, variants) {
-  const { unit, level, change } = metric === "engaged_users" ? SHARE : PER_USER;
+  const { unit, level, change, of } = metric === "engaged_users" ? SHARE : PER_USER;
   const differences = variants.map(({ metrics }) => metrics[metric].difference).filter(Boolean);
   const reach = Math.max(...differences.flatMap(({ low, high }) => [-low, high])) || 1;
   const estimate = (show, { mean, low, high }) => [
     h("b", {}, mean === null ? "–" : show(mean)),
-    low !== null && h("span.hint", {}, ` ${show(low)} to ${show(high)}`),
+    low !== null && h("span.hint", {}, ` (${show(low)} to ${show(high)})`),
   ];
   const row = ({ name, users, metrics: { [metric]: found } }) => {
     const { difference, verdict } = found;
@@ -63,18 +82,22 @@ function metricTable(metric, variants) {
     return h(
       "div.variant",
       { role: "row" },
-      h("span", { role: "rowheader" }, h("b", {}, name), h("span.hint", {}, ` ${whole(users)} users`)),
+      h("span", { role: "rowheader" }, h("b", {}, name), h("span.hint", {}, ` ${count(users, "user")}`)),
       h("span", { role: "cell" }, estimate(level, found)),
       h("span.axis", { role: "cell", "data-tone": tone }, difference && whisker(difference, reach)),
       h("span", { role: "cell" }, difference && estimate(change, difference)),
       h("span", { role: "cell" }, verdict && h("span.chip", { "data-tone": tone }, words(verdict))),
     );
   };
-  const headings = [words(metric), words(unit), "Difference from control", "With its 95% interval", "Verdict"];
+  const headings = [words(metric), unit, "Difference from control", `${of} (95% interval)`, "Verdict"];
   return h(
     "div.metric",
     { role: "table", "aria-label": words(metric) },
-    h("div.variant", { role: "row" }, headings.map((heading) => h("span", { role: "columnheader" }, heading))),
+    h(
+      "div.variant",
+      { role: "row" },
+      headings.map((heading) => h("span", { role: "columnheader" }, heading)),
+    ),
     variants.map(row),
   );
 }

@@ -1,8 +1,8 @@
 // A viewer's feed: reading it, acting on it, and showing what moved.
 
 import * as api from "./api.js";
+import { difference, ids, movement } from "./changes.js";
 import { $, fill, h, id, loader, problem } from "./dom.js";
-import { count } from "./format.js";
 import { showFunnel } from "./funnel.js";
 import { place } from "./place.js";
 import { postCard } from "./post.js";
@@ -15,7 +15,10 @@ const LONGEST_PAGE = 100;
 let items = [];
 let cursor = null;
 
-const run = loader($("posts"), (error) => fill($("feed-note"), problem(error)));
+// Far down a feed, a note at its top would go unseen.
+const run = loader($("posts"), (error) =>
+  items.length ? toast(error.message) : fill($("feed-note"), problem(error)),
+);
 
 function read(query) {
   const { viewer, feed } = place();
@@ -24,7 +27,7 @@ function read(query) {
 
 export function showFeed() {
   items = [];
-  for (const part of ["posts", "feed-note", "page-facts", "funnel"]) fill($(part));
+  for (const part of ["posts", "feed-note", "page-facts", "steps", "funnel-time"]) fill($(part));
   $("more").hidden = true;
   refresh();
 }
@@ -35,13 +38,14 @@ function refresh(then) {
   return run(
     () => read({ limit }),
     (page) => {
-      const before = items.map((item) => item.item_id);
-      const after = page.items.map((item) => item.item_id);
+      const [before, after] = [ids(items), ids(page.items)];
+      const stayed = before.filter((item) => after.includes(item));
+      const mark = (item, position) => before.length > 0 && movement(stayed.indexOf(item), position);
       items = [];
-      keepingPlace(() => fill($("posts"), take(page, before)));
+      keepingPlace(() => fill($("posts"), take(page, mark)));
       describe(page);
       showFunnel(page);
-      then?.(change(before, after));
+      then?.(difference(before, after));
     },
   );
 }
@@ -50,29 +54,29 @@ function showMore() {
   run(
     () => read({ cursor }),
     (page) => {
-      const cards = take(page, []);
+      const cards = take(page);
       $("posts").append(...cards);
       cards[0]?.focus();
     },
-  ).then(() => $("feed-note").querySelector(".problem")?.scrollIntoView({ block: "center" }));
+  );
 }
 
 /** Adds a page to `items`, and returns its cards. */
-function take(page, before) {
+function take(page, mark) {
   const start = items.length;
   items.push(...page.items);
   cursor = page.next_cursor;
   $("more").hidden = cursor === null;
   const context = { viewer: place().viewer, standing: page.standing, ranker: page.model?.ranker, act };
-  return page.items.map((item, index) =>
-    postCard(item, start + index, before.length ? before.indexOf(item.item_id) : start + index, context),
-  );
+  return page.items.map((item, index) => postCard(item, start + index, mark?.(item.item_id, index), context));
 }
 
 function describe(page) {
   fill(
     $("page-facts"),
-    page.variant?.split(" ").map((variant) => h("span.chip", { title: "The viewer's experiment and variant" }, variant)),
+    page.variant
+      ?.split(" ")
+      .map((variant) => h("span.chip", { title: "The viewer's experiment and variant" }, variant)),
     page.degraded.map((part) => h("span.chip", { "data-tone": "warn" }, `degraded: ${part}`)),
   );
   const { viewer, feed } = place();
@@ -85,16 +89,10 @@ function describe(page) {
     viewer && !page.standing.known && ["No event names ", id(viewer), ", who is read as a new user."],
     !page.items.length && page.next_cursor === null && empty,
   ];
-  fill($("feed-note"), notes.map((note) => note && h("p.note", {}, note)));
-}
-
-function change(before, after) {
-  const arrived = after.filter((item) => !before.includes(item)).length;
-  const stayed = before.filter((item) => after.includes(item));
-  const reordered = after.filter((item) => before.includes(item)).some((item, index) => item !== stayed[index]);
-  if (arrived) return `${count(arrived, "post")} came in.`;
-  if (stayed.length < before.length) return `${count(before.length - stayed.length, "post")} left.`;
-  return reordered ? "The order changed." : "The order is the same.";
+  fill(
+    $("feed-note"),
+    notes.map((note) => note && h("p.note", {}, note)),
+  );
 }
 
 /** Slides each card from where it stood, and hands the focus to the same post or the one now in its place. */
@@ -124,10 +122,10 @@ async function act(said, event, opposite) {
   } catch (error) {
     return toast(error.message);
   }
-  const undo = opposite && (() => act(["Undone"], opposite));
+  const undo = opposite && (() => act("Undone", opposite));
   toast([said, "."], undo);
   clearAnswer();
-  await refresh((changed) => toast([said, `. ${changed}`], undo));
+  await refresh((changed) => toast([said, `: ${changed}.`], undo));
 }
 
 $("refresh").addEventListener("click", () => refresh());

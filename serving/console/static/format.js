@@ -14,7 +14,8 @@ export const chance = format({ style: "percent", minimumFractionDigits: 2 });
 
 export const millis = (ms) => (ms < 1000 ? `${ms.toFixed(1)} ms` : `${figure(ms / 1000)} s`);
 export const count = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
-export const moment = (time) => new Date(time).toLocaleString("en", { dateStyle: "medium", timeStyle: "short" });
+export const moment = (time) =>
+  new Date(time).toLocaleString("en", { dateStyle: "medium", timeStyle: "short" });
 export const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
 
 /** `not_interested` as "Not interested". */

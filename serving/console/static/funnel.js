@@ -1,7 +1,7 @@
 // A For You request's stages, with counts and times.
 
 import { $, fill, h, meter } from "./dom.js";
-import { millis, sum, whole, words } from "./format.js";
+import { count, millis, sum, whole, words } from "./format.js";
 
 /** The trace is flat and plug-ins add rows to it, so steps are cut at the rows that are always there. */
 function steps(trace, ranker) {
@@ -31,19 +31,31 @@ function stage({ name, in: given, out, ms }) {
 
 export function showFunnel({ trace, model }) {
   if (!trace.length) {
-    const why = "Following has none. It is every visible post by the viewer and their followees, newest first.";
-    return fill($("funnel"), h("h2", {}, "Funnel"), h("p.hint", {}, why));
+    const why =
+      "Following has none. It is every visible post by the viewer and their followees, newest first.";
+    return fill($("steps"), h("p.hint", {}, why));
   }
-  const opened = [...$("funnel").querySelectorAll("details")].map((details) => details.open);
+  const opened = [...$("steps").children].map((details) => details.open);
   const found = steps(trace, model?.ranker);
   const widest = Math.max(...found.map(({ out }) => out));
   const drawn = found.map(({ name, rows, out }, index) =>
     h(
       "details.step",
       { open: opened[index] ? "" : null },
-      h("summary.stage", {}, h("span", {}, name), h("b", {}, whole(out)), h("span", {}, time(rows)), meter(out / widest, "accent")),
+      h(
+        "summary.stage",
+        {},
+        h("span", {}, name),
+        h("b", {}, whole(out)),
+        h("span", {}, time(rows)),
+        meter(out / widest, "accent"),
+      ),
       h("ul", {}, rows.map(stage)),
     ),
   );
-  fill($("funnel"), h("div.row", {}, h("h2.grow", {}, "Funnel"), h("span.hint", {}, `posts left, in ${time(trace)}`)), drawn);
+  fill($("steps"), drawn);
+  fill($("funnel-time"), `${whole(found[0].out)} → ${count(found.at(-1).out, "post")} in ${time(trace)}`);
 }
+
+// On a narrow screen it stands above the posts, and would push them out of sight.
+$("funnel").open = matchMedia("(width >= 56rem)").matches;

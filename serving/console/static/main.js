@@ -59,7 +59,10 @@ function showConsole() {
   $("viewing").hidden = view === "experiments";
   $("viewer").value = viewer;
   if (!$("suggested").hasChildNodes()) {
-    fill($("suggested"), activeUsers.slice(0, 6).map((user) => h("a.chip", { "data-viewer": user }, id(user))));
+    fill(
+      $("suggested"),
+      activeUsers.slice(0, 6).map((user) => h("a.chip", { "data-viewer": user }, id(user))),
+    );
   }
   for (const anchor of document.querySelectorAll("#views a, #feeds a, #suggested a")) {
     anchor.href = link(anchor.dataset);

@@ -1,39 +1,37 @@
 // Two orders of a first page side by side, with a line from each post's place to its new one.
 
+import { difference, ids, movement } from "./changes.js";
 import { $, fill, h, id, svg } from "./dom.js";
-import { count, figure } from "./format.js";
-import { movement } from "./post.js";
-
-const ids = (page) => page.items.map((item) => item.item_id);
+import { figure } from "./format.js";
 
 export function showOrders(current, preview) {
-  const [before, after] = [ids(current), ids(preview)];
+  const [before, after] = [ids(current.items), ids(preview.items)];
+  const unusable = obstacle(current) ?? obstacle(preview);
+  const outcome =
+    preview === current
+      ? "Move a slider to see this viewer's first page under other weights."
+      : `With these weights: ${difference(before, after)}.`;
+  fill($("outcome"), h("p.note", {}, unusable ?? outcome));
   fill(
     $("orders"),
-    h("p.note", { role: "status" }, summary(current, preview)),
-    h(
-      "div.orders",
-      {},
-      column("Current", current, (item) => !after.includes(item) && h("span.move", {}, "out")),
+    column("Current", current, (item) => !unusable && !after.includes(item) && h("span.move", {}, "out")),
+    !unusable && [
       slopes(before, after),
       column("Preview", preview, (item, position) => movement(before.indexOf(item), position)),
-    ),
+    ],
   );
 }
 
-function summary(current, preview) {
-  if (!current.items.length) return "This viewer's For You is empty, so there is nothing to order.";
-  if (!current.model) return "This viewer is in a newest-first holdout, where weights do nothing.";
-  if (current.model.ranker !== "heavy") {
-    const by = current.model.ranker === "light" ? "light ranker" : "formula";
-    return `The ${by} ranks this feed, and only the heavy ranker uses weights. "feedloom train" makes one.`;
-  }
-  if (preview === current) return "Move a slider to see this viewer's first page under other weights.";
-  const before = ids(current);
-  const places = ids(preview).map((item) => before.indexOf(item));
-  const arrived = places.filter((was) => was < 0).length;
-  const moved = places.filter((was, position) => was >= 0 && was !== position).length;
-  return `With these weights, ${count(arrived, "post")} would come in and ${moved} would move.`;
+/** Why weights had no say in a page's order. */
+function obstacle({ items, model, degraded }) {
+  if (!items.length) return "This viewer's For You is empty, so there is nothing to order.";
+  if (!model) return "This viewer is in a newest-first holdout, where weights do nothing.";
+  if (model.ranker === "heavy") return null;
+  if (degraded.includes("overload"))
+    return "The server was too busy for the heavy ranker. Try again shortly.";
+  return model.ranker === "formula"
+    ? "The formula ranks this feed, and only the heavy ranker uses weights. Run feedloom train to make one."
+    : 'The light ranker ranks this feed, and only the heavy one uses weights. Set for_you.ranker = "heavy".';
 }
 
 function column(title, page, mark) {
@@ -57,6 +55,11 @@ function slopes(before, after) {
     const tone = from === to ? null : from > to ? "good" : "bad";
     return from >= 0 && svg("path", { d: `M0 ${left}C.5 ${left} .5 ${right} 1 ${right}`, "data-tone": tone });
   });
-  const frame = { class: "slopes", viewBox: `0 0 1 ${rows}`, preserveAspectRatio: "none", "aria-hidden": true };
+  const frame = {
+    class: "slopes",
+    viewBox: `0 0 1 ${rows}`,
+    preserveAspectRatio: "none",
+    "aria-hidden": true,
+  };
   return svg("svg", { ...frame, "--rows": rows }, curves);
 }

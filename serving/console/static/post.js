@@ -8,17 +8,11 @@ import { link } from "./place.js";
 import { scoreDetails } from "./score.js";
 
 export const sourceChips = (sources) =>
-  sources.map((source) => h("span.chip.source", { "data-source": source, title: SOURCES.get(source) }, words(source)));
+  sources.map((source) =>
+    h("span.chip", { "data-source": source, title: SOURCES.get(source) }, words(source)),
+  );
 
-/** Positions count from 0. A post that was not there `before` has -1. */
-export function movement(before, position) {
-  if (before < 0) return h("span.move", { "data-tone": "accent" }, "new");
-  const places = Math.abs(before - position);
-  const [tone, arrow, way] = before > position ? ["good", "↑", "up"] : ["bad", "↓", "down"];
-  return places > 0 && h("span.move", { "data-tone": tone, role: "img", "aria-label": `${way} ${places}` }, arrow + places);
-}
-
-export function postCard(item, position, before, context) {
+export function postCard(item, position, mark, context) {
   const { viewer, standing } = context;
   const deeds = deedsOn(item, context);
   const other = viewer && viewer !== item.author_id;
@@ -30,18 +24,26 @@ export function postCard(item, position, before, context) {
   return h(
     "li.post.card",
     { "data-item": item.item_id, tabindex: -1 },
-    h("div.margin", {}, avatar(item.author_id), h("span.rank", {}, `#${position + 1}`), movement(before, position)),
+    h("div.margin", {}, avatar(item.author_id), h("span.rank", {}, `#${position + 1}`), mark),
     h(
       "article.stack",
       {},
       h(
         "div.row",
         {},
-        h("a.author", { href: link({ viewer: item.author_id }), title: "View as this user" }, id(item.author_id)),
-        h("time.hint", { datetime: item.created_at, title: moment(item.created_at) }, age(item.created_at, standing.now)),
+        h(
+          "a.author",
+          { href: link({ viewer: item.author_id }), title: "View as this user" },
+          id(item.author_id),
+        ),
+        h(
+          "time.hint",
+          { datetime: item.created_at, title: moment(item.created_at) },
+          age(item.created_at, standing.now),
+        ),
         h("span.hint.post-id", { title: "The post's id" }, id(item.post_id)),
         other && deeds.follow,
-        h("span.row.grow.end", {}, sourceChips(item.sources)),
+        h("span.row.grow.end.sources", {}, sourceChips(item.sources)),
       ),
       links.map(([how, target]) => h("p.hint", {}, how, id(target))),
       item.text && h("p.text", { dir: "auto" }, item.text),
@@ -62,18 +64,27 @@ export function postCard(item, position, before, context) {
 function avatar(author) {
   const letters = [...author];
   const hue = (137.5 * sum(letters.map((letter, index) => letter.codePointAt(0) * (7 * index + 1)))) % 360;
-  return h("span.avatar", { "--hue": hue, "aria-hidden": true }, letters[0].toUpperCase());
+  const initials = author.match(/\d\d?$/)?.[0] ?? letters[0].toUpperCase(); // numbered ids all start alike
+  return h("span.avatar", { "--hue": hue, "aria-hidden": true }, initials);
 }
 
 const tally = (name, label, number) =>
-  h("span.tally", { role: "img", "aria-label": `${label}: ${number}`, title: label }, icon(name), whole(number));
+  h(
+    "span.tally",
+    { role: "img", "aria-label": `${label}: ${number}`, title: label },
+    icon(name),
+    whole(number),
+  );
 
 function deedsOn({ post_id, author_id, counts }, { viewer: user_id, standing, act }) {
   // Each gives an event and its opposite.
   const action = (action) => ["action", "undo_action"].map((type) => ({ type, user_id, post_id, action }));
   const relation = (name) => [name, `un${name}`].map((type) => ({ type, user_id, target_id: author_id }));
-  const button = (deed, said, events, properties, ...label) =>
-    h("button.quiet", { "data-deed": deed, onclick: () => act(said, ...events), ...properties }, label);
+  const button = (deed, said, events, properties, ...label) => {
+    // A double click's second half would land on whichever post had slid into this place.
+    const onclick = (click) => click.detail < 2 && act(said, ...events);
+    return h("button.quiet", { "data-deed": deed, onclick, ...properties }, label);
+  };
 
   const liked = standing.liked.includes(post_id);
   const followed = standing.followed.includes(author_id);
@@ -101,6 +112,13 @@ function deedsOn({ post_id, author_id, counts }, { viewer: user_id, standing, ac
       icon("reject"),
       h("span.label", {}, "Not interested"),
     ),
-    block: button("block", ["Blocked ", id(author_id)], relation("block"), {}, icon("block"), h("span.label", {}, "Block")),
+    block: button(
+      "block",
+      ["Blocked ", id(author_id)],
+      relation("block"),
+      {},
+      icon("block"),
+      h("span.label", {}, "Block"),
+    ),
   };
 }

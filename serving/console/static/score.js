@@ -18,7 +18,10 @@ export function scoreDetails(item, { viewer, standing, ranker }) {
   const parts = terms(item.predictions, standing.weights);
   const features = h("div.stack");
   const open = async () => {
-    fill(features, await api.explain(viewer, item.post_id).then((why) => featureTable(why.top_features), problem));
+    fill(
+      features,
+      await api.explain(viewer, item.post_id).then((why) => featureTable(why.top_features), problem),
+    );
   };
   const details = h(
     "details.score",
@@ -31,12 +34,15 @@ export function scoreDetails(item, { viewer, standing, ranker }) {
 }
 
 function makeup(parts, ranker) {
-  if (!parts.length) return h("span.hint.grow", {}, ranker === "formula" ? "by the formula" : "by the light ranker");
+  if (!parts.length)
+    return h("span.hint.grow", {}, ranker === "formula" ? "by the formula" : "by the light ranker");
   const shade = (part, index) => (part.value < 0 ? "against" : Math.min(index, SHADES));
   const total = sum(parts.map((part) => Math.abs(part.value)));
-  const segment = (part, index) => h("i", { "data-shade": shade(part, index), "--share": Math.abs(part.value) / total || 0 });
+  const segment = (part, index) =>
+    h("i", { "data-shade": shade(part, index), "--share": Math.abs(part.value) / total || 0 });
   const legend = (part, index) => h("span.legend", { "data-shade": shade(part, index) }, words(part.action));
-  return [h("span.makeup", {}, parts.map(segment)), parts.slice(0, SHADES).map(legend)];
+  const segments = parts.map(segment).sort((a, b) => a.dataset.shade.localeCompare(b.dataset.shade));
+  return [h("span.makeup", {}, segments), parts.slice(0, SHADES).map(legend)];
 }
 
 function arithmetic({ score, multipliers }, parts, ranker) {
@@ -53,7 +59,9 @@ function arithmetic({ score, multipliers }, parts, ranker) {
     points(value),
   ]);
   // A factor of 0 leaves no way back to the score that it multiplied.
-  const start = parts.length ? line("Kept above zero", points(lift)) : line(`${words(ranker)} score`, figure(base));
+  const start = parts.length
+    ? line("Kept above zero", points(lift))
+    : line(`${words(ranker)} score`, figure(base));
   return h(
     "div.sum",
     {},
@@ -68,7 +76,11 @@ function arithmetic({ score, multipliers }, parts, ranker) {
 
 export function predictionTable(predictions) {
   const likeliest = Object.entries(predictions).sort(([, a], [, b]) => b - a);
-  const rows = likeliest.map(([action, value]) => [words(action), meter(value / likeliest[0][1], "accent"), chance(value)]);
+  const rows = likeliest.map(([action, value]) => [
+    words(action),
+    meter(value / likeliest[0][1], "accent"),
+    chance(value),
+  ]);
   return rows.length > 0 && table(["Action", "", "Chance"], rows);
 }
 
@@ -82,7 +94,11 @@ export function featureTable(features) {
   return (
     rows.length > 0 && [
       table(["Feature", "", "Effect"], rows),
-      h("p.hint", {}, "An effect is what the score would lose if that feature were typical of the candidates."),
+      h(
+        "p.hint",
+        {},
+        "An effect is what the score would lose if that feature were typical of the candidates.",
+      ),
     ]
   );
 }

@@ -9,7 +9,9 @@ const { style } = document.documentElement;
 style.colorScheme = localStorage.getItem(THEME);
 
 fill($("theme"), icon("theme")).addEventListener("click", () => {
-  const dark = style.colorScheme ? style.colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+  const dark = style.colorScheme
+    ? style.colorScheme === "dark"
+    : matchMedia("(prefers-color-scheme: dark)").matches;
   style.colorScheme = dark ? "light" : "dark";
   localStorage.setItem(THEME, style.colorScheme);
 });

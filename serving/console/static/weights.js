@@ -9,43 +9,61 @@ import { place } from "./place.js";
 const PAUSE_MS = 150; // a drag asks once it rests
 
 const tried = new Map(); // kept from viewer to viewer, to try one change on several
-let inForce = {};
 let timer;
+let reading = Promise.resolve();
 
-const run = loader($("orders"), (error) => fill($("orders"), problem(error)));
+const run = loader($("orders"), (error) => fill($("outcome"), problem(error)));
 
 export function showWeights() {
-  for (const part of ["sliders", "orders"]) fill($(part));
-  preview((current) => {
-    inForce = current.standing.weights;
-    const predicted = new Set(current.items.flatMap((item) => Object.keys(item.predictions)));
-    const actions = Object.keys(inForce).filter((action) => predicted.has(action));
-    fill($("sliders"), actions.map(slider));
-  });
+  for (const part of ["sliders", "outcome", "orders"]) fill($(part));
+  preview();
 }
 
-/** Both orders are read together, so that only the weights differ. */
-function preview(first) {
+/** Both orders are read afresh, so that only the weights differ. */
+function preview() {
   clearTimeout(timer);
   const { viewer } = place();
   const weights = JSON.stringify(Object.fromEntries(tried));
+  const read = async () => [
+    await api.pageWithStanding({ viewer }),
+    tried.size && (await api.page({ viewer, weights })),
+  ];
+  // One request at a time: the server sheds those that queue to the light ranker, which has no weights.
+  reading = reading.then(read, read);
   run(
-    () => Promise.all([api.pageWithStanding({ viewer }), tried.size && api.page({ viewer, weights })]),
+    () => reading,
     ([current, other]) => {
-      first?.(current);
+      if (!$("sliders").hasChildNodes()) showSliders(current);
       showOrders(current, other || current);
       showSettings();
     },
   );
 }
 
-function slider(action) {
-  const usual = inForce[action];
+/** A weight counts only where the model predicts its action. */
+function showSliders({ items, standing }) {
+  const predicted = new Set(items.flatMap((item) => Object.keys(item.predictions)));
+  fill(
+    $("sliders"),
+    Object.entries(standing.weights)
+      .filter(([action]) => predicted.has(action))
+      .map(slider),
+  );
+}
+
+function slider([action, usual]) {
   const reach = Math.ceil(Math.max(10, 3 * Math.abs(usual)));
   const [min, max] = usual < 0 ? [-reach, 0] : [0, reach];
-  const shared = { step: "any", value: tried.get(action) ?? usual, oninput: ({ target }) => change(target) };
-  const range = h("input", { ...shared, type: "range", min, max, step: reach > 10 ? 0.5 : 0.1, id: `weight-${action}` });
-  const number = h("input", { ...shared, type: "number", "aria-label": `${words(action)}, as a number` });
+  const shared = { value: tried.get(action) ?? usual, oninput: ({ target }) => change(target) };
+  const step = reach > 10 ? 0.5 : 0.1;
+  // The value comes last, or the browser would clamp it to the default bounds.
+  const range = h("input", { type: "range", id: `weight-${action}`, min, max, step, ...shared });
+  const number = h("input", {
+    type: "number",
+    "aria-label": `${words(action)}, as a number`,
+    step: "any",
+    ...shared,
+  });
   const row = h("div.slider", {}, h("label", { for: range.id }, words(action)), range, number);
   row.classList.toggle("changed", tried.has(action));
 

@@ -11,7 +11,11 @@ import { featureTable, predictionTable } from "./score.js";
 const run = loader($("answer"), (error) => fill($("answer"), problem(error)));
 
 /** An answer holds for one viewer at one moment. This also drops one that is on its way. */
-export const clearAnswer = () => run(() => fill($("answer")), () => {});
+export const clearAnswer = () =>
+  run(
+    () => fill($("answer")),
+    () => {},
+  );
 
 function verdict({ outcome, rule, rank }) {
   switch (outcome) {
@@ -22,7 +26,10 @@ function verdict({ outcome, rule, rank }) {
     case "filtered":
       return ["bad", [`${RULES.get(rule) ?? ""} The rule is `, h("code", {}, rule), "."]];
     case "not_retrieved":
-      return ["warn", "No rule removes it, but no source chose it. It shows after the ranked posts, newest first."];
+      return [
+        "warn",
+        "No rule removes it, but no source chose it. It shows after the ranked posts, newest first.",
+      ];
     case "unknown_post":
       return [null, "No stored post has this id."];
     default:
