@@ -84,10 +84,6 @@ class _Ids:
         }
         self.posts |= {row.id: row for row in connection.execute(_POSTS, {"ids": linked - named})}
 
-    def through(self, repost: int, original: int) -> str:
-        """The repost's id, unless erasure has cut it from its original."""
-        return self.posts[repost if repost and self.posts[repost].author else original].public_id
-
 
 def _names_user(kind: int) -> bool:
     return Kind.FOLLOW <= kind <= Kind.MUTE
@@ -104,12 +100,12 @@ def _event(entry: Row[Any], ids: _Ids, names: dict[int, str]) -> dict[str, Any]:
     if _names_user(entry.kind):
         event["target_id"] = ids.users[entry.target]
     elif _names_post(entry.kind):
-        event["post_id"] = ids.through(entry.via, entry.target)
+        event["post_id"] = ids.posts[entry.via or entry.target].public_id
     if entry.kind == Kind.POST:
         post = ids.posts[entry.target]
         event |= {link: ids.posts[id].public_id for link in IMPLIED if (id := getattr(post, link))}
-        if post.repost_of:
-            event["repost_of"] = ids.through(post.repost_of, post.original)
+        if post.repost_of and not ids.posts[post.repost_of].author:  # erasure may have cut the chain
+            event["repost_of"] = ids.posts[post.original].public_id
     if entry.body:
         event |= orjson.loads(entry.body)
     details = {

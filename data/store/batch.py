@@ -16,7 +16,7 @@ from .directory import find
 from .log import Body, Entry
 from .schema import core
 from .schema.delivery import outbox
-from .sql import insert_rows
+from .sql import among, insert_rows
 
 
 @dataclass(slots=True)
@@ -41,6 +41,7 @@ class PostRow:
 _POST_COLUMNS = tuple(field.name for field in fields(PostRow))
 _post_values = attrgetter(*_POST_COLUMNS)
 _UPDATE_POST = update(core.posts).where(core.posts.c.id == bindparam("number"))
+_NUMBERED_POSTS = select(core.posts).where(among(core.posts.c.id, "ids"))
 _LAST_NAME = select(func.coalesce(func.max(core.names.c.id), 0))
 
 
@@ -79,6 +80,12 @@ class Batch:
                 self.erased.add(id)
         for id, row in find(self.connection, core.posts, post_ids, self.erasure_keys).items():
             self.posts[id] = self.post_rows.setdefault(row[0], PostRow(*row))
+
+    def load_posts(self, numbers: set[int]) -> None:
+        """Posts that no event names, such as the parent of a reply that is deleted."""
+        if missing := [number for number in numbers if number not in self.post_rows]:
+            for row in self.connection.execute(_NUMBERED_POSTS, {"ids": missing}):
+                self.post_rows[row[0]] = PostRow(*row)
 
     def admit(self, *user_ids: str) -> None:
         if self.erased and not self.erased.isdisjoint(user_ids):

@@ -109,6 +109,7 @@ class Documents:
         for row in batch.post_rows.values():
             if row.original:
                 row.original = batch.original(row.original)
+        batch.load_posts({id for row, _ in self._implied for id in (row.reply_to, row.quote_of) if id})
         if not batch.imported:
             batch.deliveries += [
                 (row.seq or 0, row.author or 0, row.id, row.snowflake) for row in self.arrived
@@ -120,7 +121,7 @@ class Documents:
                 cause.at,
                 cause.known_at,
                 actor=row.author,
-                target=batch.original(target),
+                target=batch.original(row.original if link == "repost_of" and row.original else target),
                 undo=int(cause.kind == Kind.DELETE),
                 action=batch.name(action),
                 via=row.id,

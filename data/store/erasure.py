@@ -4,8 +4,10 @@ import secrets
 
 from sqlalchemy import and_, bindparam, delete, func, or_, select, update
 
+from ..actions import IMPLIED
 from ..ids import tombstone, tombstone_key
 from .batch import Batch
+from .edges import Edges
 from .log import Change, Entry, Kind
 from .schema import core
 from .schema.ranking import scrolls
@@ -50,6 +52,7 @@ def erase(batch: Batch, user_id: str, entry: Entry) -> bool:
     connection.execute(delete(served).where(served.c.viewer == user))
     connection.execute(delete(scrolls).where(scrolls.c.viewer == user))
 
+    _cut_reposts(batch, user, entry)
     blanked = [
         {"number": number, "public_id": tombstone(public_id, key), "deleted": True, **_BLANK_POST}
         for number, public_id in connection.execute(own_posts.add_columns(_posts.public_id))
@@ -59,3 +62,28 @@ def erase(batch: Batch, user_id: str, entry: Entry) -> bool:
     blank_user = {"public_id": blank_id, "suspended": True, "private": False, "discoverable": True}
     connection.execute(update(core.users).where(core.users.c.id == user).values(blank_user))
     return True
+
+
+def _cut_reposts(batch: Batch, user: int, cause: Entry) -> None:
+    """Others' actions on an erased repost stay with the original. Replies and quotes stop counting there."""
+    reposts = select(_posts.id).where(_posts.author == user, _posts.original.is_not(None))
+    on_originals = _log.target.in_(reposts.with_only_columns(_posts.original))
+    batch.connection.execute(
+        update(core.log).where(on_originals, _log.kind == Kind.ACTION, _log.via.in_(reposts)).values(via=0)
+    )
+    response, names = core.posts.alias().c, core.names.c
+    answering = or_(
+        *(and_(names.name == IMPLIED[link], response[link].in_(reposts)) for link in ("reply_to", "quote_of"))
+    )
+    implied = select(_log.actor, _log.target, _log.action, _log.via).where(
+        on_originals, _log.kind == Kind.IMPLIED, _log.via == response.id, _log.action == names.id, answering
+    )
+    undone = [
+        Entry(0, Kind.IMPLIED, cause.at, cause.known_at, actor, target, 1, action, via=via)
+        for actor, target, action, via in batch.connection.execute(implied.distinct()).all()
+    ]
+    edges = Edges(batch)
+    edges.load(undone)
+    for entry in undone:
+        edges.add(entry)
+    edges.settle()

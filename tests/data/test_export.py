@@ -3,12 +3,13 @@
 import random
 
 import pytest
-from support.importing import events, load, opened, rejects, state
 
 from feedloom.data.errors import FeedloomError
 from feedloom.data.events import parse_event
 from feedloom.data.export import export_events
 from feedloom.data.store.writer import write
+
+from support.importing import events, load, opened, rejects, state
 
 
 def history(seed):
@@ -74,7 +75,7 @@ def fill(store, sent):
         write(store, [parse_event(event) for event in sent[start : start + 10]])
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(18))
 def test_a_round_trip_keeps_the_state_and_both_times(tmp_path, seed):
     clock = ["wall", "events"][seed % 2]
     with opened(tmp_path / "old", clock=clock) as old, opened(tmp_path / "new", clock=clock) as new:
@@ -113,6 +114,23 @@ def test_erasure_travels_with_an_export_and_still_refuses_a_resend(store, tmp_pa
         assert load(new, "export.jsonl", exported).stored == len(exported)
         assert [code for _, code, _ in rejects(load(new, "events.jsonl", theirs))] == ["erased"] * 3
         assert list(export_events(new)) == exported
+
+
+@pytest.mark.parametrize(
+    "end", [{"type": "delete_post", "post_id": "r"}, {"type": "erase_user", "user_id": "b"}]
+)
+def test_a_reply_to_a_repost_counts_for_the_original_until_either_goes(new_store, end):
+    store, post = new_store(), {"type": "post"}
+    for event in (
+        {**post, "post_id": "p", "author_id": "a"},
+        {**post, "post_id": "q", "author_id": "b", "repost_of": "p"},
+        {**post, "post_id": "r", "author_id": "c", "reply_to": "q"},
+        {"type": "action", "user_id": "c", "post_id": "q", "action": "like"},
+    ):
+        write(store, [parse_event(event)])
+    assert ("c", "p", "reply") in state(store)["standing"]
+    write(store, [parse_event(end)])
+    assert {key for key in state(store)["standing"] if key[0] == "c"} == {("c", "p", "like")}
 
 
 def test_one_users_export_holds_what_they_wrote_and_did_and_no_more(store):

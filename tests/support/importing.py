@@ -61,7 +61,8 @@ def state(store):
 
     counts = {}
     for entry in log:
-        if entry.kind in (Kind.ACTION, Kind.IMPLIED):
+        # What stands on an erased post is never read.
+        if entry.kind in (Kind.ACTION, Kind.IMPLIED) and not tombstone_key(post[entry.target]):
             key = (user[entry.actor], post[entry.target], names[entry.action])
             counts[key] = counts.get(key, 0) + (entry.change > 0) - (entry.change < 0)
     return {
@@ -81,8 +82,10 @@ def state(store):
         "relations": {(user[row.actor], row.kind, target(row), row.until, row.word) for row in relations},
         "standing": {key for key, count in counts.items() if count},
         "log": {
-            (e.kind, e.at, e.known_at, user.get(e.actor), target(e), e.undo, bodies.get(e.seq))
-            + (names.get(e.action), names.get(e.surface), e.value, e.position, e.request_id, e.until)
+            (
+                *(e.kind, e.at, e.known_at, user.get(e.actor), target(e), e.undo, bodies.get(e.seq)),
+                *(names.get(e.action), names.get(e.surface), e.value, e.position, e.request_id, e.until),
+            )
             for e in log
             if e.kind <= Kind.ACTION
         },
