@@ -9,6 +9,7 @@ from .options import DecimalMark
 
 _LEADING_ZERO = re.compile(r"0\d")  # a postcode or a product code, not an amount
 _FAILED_SUM = re.compile(r"#[A-Z/0]+[!?]|[+-]?inf(inity)?", re.IGNORECASE)
+_AMOUNT = re.compile(r"-?([$€£¥₹] ?-?\d[\d.,]*|\d[\d.,]*\s?[$€£¥₹%])")  # a number, though it is refused
 _MOST_NAMES = 10_000
 
 
@@ -39,4 +40,4 @@ def _suggested(cell: Any, is_text: bool, decimal: DecimalMark | None) -> str | N
     try:
         return "number" if isinstance(read_number(cell, decimal), int | float) else "category"
     except ValueError as error:
-        return "number" if isinstance(error, AmbiguousNumber) else "category"
+        return "number" if isinstance(error, AmbiguousNumber) or _AMOUNT.fullmatch(cell) else "category"

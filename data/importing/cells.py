@@ -29,6 +29,7 @@ _WRITTEN_NUMBER = {
     "point": re.compile(r"[+-]?(\d+|[1-9]\d{0,2}([, '’]\d{3})+)(\.\d+)?", re.ASCII),
     "comma": re.compile(r"[+-]?(\d+|[1-9]\d{0,2}([. '’]\d{3})+)(,\d+)?", re.ASCII),
 }
+_ACCOUNTING = re.compile(r"^\((\d.*)\)$|^(\d.*)-$")  # negative: (12.5) or 12.5-
 _EXACT_FLOATS = 2**53
 
 
@@ -91,6 +92,7 @@ def read_number(cell: Any, decimal: DecimalMark | None) -> Any:
     if _PLAIN_NUMBER.fullmatch(cell) and not (decimal == "comma" and "." in cell):
         return float(cell)
     text = " ".join(unicodedata.normalize("NFKC", cell).split()).replace("−", "-")
+    text = _ACCOUNTING.sub(r"-\1\2", text)
     meanings = {
         float(re.sub(r"[^\d.+-]", "", text if mark == "point" else text.replace(".", "").replace(",", ".")))
         for mark, pattern in _WRITTEN_NUMBER.items()

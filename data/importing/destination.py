@@ -18,6 +18,7 @@ from ..store.writer import Receipt, write, write_within
 Write = Callable[[Sequence[Event], Sequence[int | None]], Receipt]
 
 _LONGEST_TRANSACTION = 60  # seconds
+_SHARE_AT_RISK = 0.25  # an interruption loses the open transaction, so it stays small beside the work done
 _CACHE = "PRAGMA cache_size = -400000"  # KiB. Index pages are hit at random, and a miss is a system call.
 
 
@@ -49,9 +50,8 @@ class _SharedTransactions:
             return write(self._store, events, imported=True, known_at=known_at)
         if self._connection is None:
             self._connection = self._transaction.enter_context(self._store.transaction())
-            # An interruption loses the open transaction, so it stays a small part of the work done.
             now = time.monotonic()
-            self._commit_at = now + min((now - self._started) / 4, _LONGEST_TRANSACTION)
+            self._commit_at = now + min((now - self._started) * _SHARE_AT_RISK, _LONGEST_TRANSACTION)
         receipt = write_within(self._connection, self._store, events, imported=True, known_at=known_at)
         if time.monotonic() > self._commit_at or anyone_waits(self._store.engine):
             self._commit()

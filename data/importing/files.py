@@ -3,6 +3,7 @@
 import gzip
 import io
 import os
+import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -28,6 +29,7 @@ _FORMATS: dict[str, Format] = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
 }
+_ARRAY = re.compile(r"\s*\[\s*(\{|$)")
 _NOT_UTF8 = "the text is not UTF-8; save the file as UTF-8"
 
 Row = tuple[int, int, Any]
@@ -112,6 +114,10 @@ def json_rows(source: Source) -> Iterator[Row]:
         if line.isspace():
             waste.add(len(line))
             continue
+        if number == 1 and _ARRAY.match(line):
+            raise FeedloomError(
+                "it is one JSON array; put each object on a line, as jq -c '.[]' does", "skipped"
+            )
         try:
             row = too_long() if len(line) > MAX_LINE else from_json(line)
         except (ValueError, TypeError) as error:

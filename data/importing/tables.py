@@ -156,7 +156,8 @@ class Table:
             try:
                 value = read(cell)
             except ValueError as error:
-                raise FeedloomError(f"column {name}: {error}") from None
+                other = ", or declare a category under [attributes]" if "." in field else ""
+                raise FeedloomError(f"column {name}: {error}{other}") from None
             if value is None:
                 continue
             if "." in field:

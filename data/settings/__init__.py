@@ -85,7 +85,9 @@ def load_settings(home: Path | str | None = None, **changes: Any) -> Settings:
     except UnicodeDecodeError:
         raise FeedloomError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        raise FeedloomError(f"{path} is not valid TOML: {error}") from None
+        pasted = re.search("[\xa0\u2018\u2019\u201c\u201d]", path.read_text(encoding="utf-8-sig"))
+        hint = "; it holds curly quotes or no-break spaces, so type those again" if pasted else ""
+        raise FeedloomError(f"{path} is not valid TOML: {error}{hint}") from None
     if "home" in written:
         raise FeedloomError(f"{path}: home is not a key of this file; use --home or {_PREFIX}HOME")
     values = _merged(_merged(written, _variables()), {**changes, "home": folder})

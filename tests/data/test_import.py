@@ -2,27 +2,32 @@
 
 import csv
 import gzip
+import os
 import random
 import subprocess
 import sys
+import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import orjson
 import pytest
 from sqlalchemy import func, select
-from support.importing import events, load, opened, rejects, save, state
 
 from feedloom.data.errors import FeedloomError
 from feedloom.data.events import parse_event
-from feedloom.data.importing import import_paths
+from feedloom.data.importing import destination, import_paths
 from feedloom.data.importing.files import MAX_LINE
 from feedloom.data.store.schema import core
 from feedloom.data.store.schema.delivery import outbox
+from feedloom.data.store.turns import anyone_waits
 from feedloom.data.store.writer import write
 
+from support.importing import events, load, opened, rejects, save, state
+
 AT = "2021-03-04T10:00:00Z"
-DUMP = Path(__file__).parents[3] / "shared" / "data" / "stackexchange-xml"
+DUMP = Path(os.environ.get("REAL_DATA", Path(__file__).parents[3] / "shared" / "data"), "stackexchange-xml")
 
 
 def feedloom(home, *arguments):
@@ -79,10 +84,28 @@ def test_a_dry_run_counts_as_a_real_one_stores_nothing_and_blocks_no_writer(stor
 
     dry = import_paths(store, [path], dry_run=True, progress=write_meanwhile)
     assert events(store) == before + written
-    real = import_paths(store, [path], progress=write_meanwhile)
+    real = import_paths(store, [path])
     assert dry.counts() == real.counts()
     assert rejects(dry) == rejects(real)
     assert sum(code == "erased" for _, code, _ in rejects(real)) >= 200
+
+
+def test_an_import_gives_way_to_a_writer_who_waits(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(destination, "_SHARE_AT_RISK", 1e6)  # left alone, it would commit only at the end
+    path = save(tmp_path, "users.csv", "user_id\n" + "".join(f"{n}\n" for n in range(10_001)))
+    follow, writes = parse_event({"type": "follow", "user_id": "x", "target_id": "y"}), []
+
+    def write_meanwhile(report):
+        if report.rows and not writes:
+            writes.append(pool.submit(write, store, [follow]))
+            while not (anyone_waits(store.engine) or writes[0].done()):
+                time.sleep(0.01)
+        elif report.rows:
+            assert writes[0].result(30).stored == 1
+
+    with ThreadPoolExecutor() as pool:
+        assert import_paths(store, [path], progress=write_meanwhile).stored == 10_001
+    assert writes[0].result().seq > 5000
 
 
 def test_history_is_known_at_its_own_time_and_never_fanned_out(tmp_path):
@@ -242,7 +265,7 @@ def test_a_stack_exchange_dump_becomes_posts_replies_and_actions(store, tmp_path
     assert "DOCTYPE" in load(store, "Posts.xml", entities, origin="stackexchange").causes[0]
 
 
-@pytest.mark.skipif(not DUMP.exists(), reason="needs the Bicycles Meta dump beside the checkout")
+@pytest.mark.skipif(not DUMP.exists(), reason="needs the Bicycles Meta dump in $REAL_DATA")
 def test_a_real_dump_imports_whole(store):
     report = import_paths(store, [DUMP], origin="stackexchange")
     assert (report.rejected, len(state(store)["posts"])) == (0, 453 + 971)

@@ -7,10 +7,11 @@ from datetime import UTC, datetime
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support.importing import events, load, opened, rejects
 
 from feedloom.data.errors import FeedloomError
 from feedloom.data.importing import import_paths
+
+from support.importing import events, load, opened, rejects
 
 AT = "2021-03-04T10:00:00Z"
 HEADER = "post_id,author_id,text,tags,hidden,visibility,attributes.price,at"
@@ -158,6 +159,12 @@ def test_an_ambiguous_number_names_the_option_that_settles_it(store):
     assert [event["value"] for event in events(store)] == [1.234, 1234]
 
 
+def test_an_accountants_numbers_never_turn_a_column_into_categories(store):
+    report = load(store, "users.csv", "user_id,attributes.debt\na,(12.5)\nb,3-\nc,$4\nd,5%\ne,6\n")
+    assert [event["attributes"]["debt"] for event in events(store)] == [-12.5, -3, 6]
+    assert [(line, "no unit" in cause) for line, _, cause in rejects(report)] == [(4, True), (5, True)]
+
+
 def test_an_attribute_has_one_type_from_its_whole_column_or_from_settings(tmp_path):
     header = "user_id,attributes.age,attributes.zip,attributes.size,attributes.plan,attributes.pro\n"
     rows = "".join(f"{n},{n},1234,{n},2,TRUE\n" for n in range(3000)) + "last,n/a,01234,XL,3,false\n"
@@ -192,6 +199,7 @@ def test_columns_are_renamed_for_the_tables_that_have_the_field(store):
         ("posts.csv", HEADER, {"timezone": "../Mars"}, "Europe/Paris"),
         ("posts.csv", HEADER.encode("utf-16"), {}, "save the file as UTF-8"),
         ("posts.parquet", "not parquet", {}, "not readable as Parquet"),
+        ("posts.json", '[\n  {"post_id": 1}\n]', {}, "one JSON array"),
         ("likes.csv", HEADER, {}, "--as"),
         ("Posts.xml", "<posts/>", {}, "--from stackexchange"),
     ],
