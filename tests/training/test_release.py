@@ -1,0 +1,158 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from feedloom.data.errors import FeedloomError
+from feedloom.data.settings import load_settings
+from feedloom.data.store.database import Store
+from feedloom.models import shelf
+from feedloom.training import release
+from feedloom.training.comparison import compare
+from feedloom.training.heldout import HeldOut
+from feedloom.training.rows import label_names
+
+from support.api import ok
+from support.engines import wait_for
+from support.lifecycle import SilentServer, bundle, publish_truncated, publish_with_other_features
+from support.processes import serving
+from support.trained import copy_home, tiny
+
+
+@pytest.fixture
+def store(tmp_path):
+    with closing(Store(load_settings(copy_home(tmp_path, promoted=False)))) as store:
+        yield store
+
+
+@pytest.fixture
+def silent_mlflow():
+    with SilentServer() as server:
+        yield server
+
+
+@pytest.fixture
+def skilled(monkeypatch):
+    """Makes bundles that see the gate's labels through noise. The formula's skill is 0.5."""
+
+    def scores(gate, ranker):
+        skill = 0.5 if ranker == "formula" else ranker.manifest.report["skill"]
+        names = label_names(gate.weights)
+        gains = gate.rows.labels(range(len(names))) @ [gate.weights[name] for name in names]
+        return skill * np.sign(gains) + np.random.default_rng(round(100 * skill)).normal(size=len(gains))
+
+    monkeypatch.setattr(HeldOut, "scores", scores)
+    return lambda skill, **manifest: bundle(report={"skill": skill}, **manifest)
+
+
+@pytest.mark.parametrize(
+    ("skill", "incumbent", "passed", "reason"),
+    [
+        (2, None, True, "it beats the formula"),
+        (0, None, False, "does not beat the formula"),
+        (0.5, None, False, "does not beat the formula"),
+        (2, 1, True, "not significantly worse than version 1"),
+        (2, 2.01, True, "not significantly worse than version 1"),
+        (1.5, 9, False, "it is significantly worse than version 1"),
+    ],
+)
+def test_the_gate(store, skilled, skill, incumbent, passed, reason):
+    if incumbent:
+        release.promote(store, shelf.publish(store, skilled(incumbent)))
+    verdict = release.judge(store, skilled(skill), tiny().trained.gate)
+    assert verdict["passed"] is passed and reason in verdict["reason"]
+
+
+def test_too_few_rows_keep_the_incumbent(store, skilled):
+    gate = tiny().trained.gate
+    verdict = release.judge(store, skilled(9), gate.since(np.sort(gate.rows.requests["at"])[-5]))
+    assert not verdict["passed"] and "needs 30 lists" in verdict["reason"]
+
+
+def test_an_incumbent_is_not_judged_on_rows_that_it_learned_from(store, skilled):
+    gate = tiny().trained.gate
+    release.promote(
+        store, shelf.publish(store, skilled(1, trained_until=int(gate.rows.requests["at"].max())))
+    )
+    verdict = release.judge(store, skilled(9), gate)
+    assert not verdict["passed"] and "0 that version 1 was not trained on" in verdict["reason"]
+
+
+def test_the_incumbent_is_the_last_bundle_that_servers_can_run(store, skilled):
+    release.promote(store, shelf.publish(store, skilled(1)))
+    shelf.promote(store, publish_truncated(store))
+    assert release.judge(store, skilled(2), tiny().trained.gate)["incumbent"] == 1
+
+
+def test_a_variation_is_judged_by_the_homes_own_settings(store):
+    gate = tiny().trained.gate
+    verdict = release.judge(store, bundle(encoder="app/8"), gate)
+    assert not verdict["passed"] and "servers would refuse it" in verdict["reason"]
+    reweighted = replace(gate, weights={**gate.weights, "click": 50.0})
+    assert release.judge(store, bundle(), reweighted) == release.judge(store, bundle(), gate)
+
+
+def test_a_comparison_is_paired_and_starts_after_the_latest_training(store):
+    heads = bundle().manifest.heads
+    swapped = [{"like": "report", "not_interested": "like"}.get(head, head) for head in heads]
+    later = bundle().manifest.trained_until + 3_600_000
+    rankers = {
+        "good": bundle(),
+        "twin": bundle(trained_until=later),
+        "bad": bundle(heads=swapped, best="heavy"),
+    }
+    report = compare(store, rankers)
+    assert report["difference"]["twin"] == {"mean": 0, "low": 0, "high": 0}
+    assert report["ndcg"]["twin"]["low"] < report["ndcg"]["twin"]["high"]
+    assert report["difference"]["bad"]["high"] < 0
+    assert np.datetime64(report["from"][:-1], "ms").astype(int) > later
+
+
+def test_two_servers_swap_to_good_bundles_refuse_bad_ones_and_never_need_mlflow(tmp_path, silent_mlflow):
+    home = copy_home(tmp_path)
+    with (home / "feedloom.toml").open("a") as file:
+        file.write(f'[server]\nmax_wait_ms = 0\n[tracking]\nurl = "{silent_mlflow.url}"\n')
+    pages, done = [], threading.Event()
+
+    def traffic(api):
+        while not done.is_set():
+            pages.append(api.get("/api/feed", viewer=f"u{len(pages) % 100}"))
+
+    def all_serve(api, version):
+        return f"feedloom_model_version {version}.0" in api.get("/metrics").text  # the lowest of any process
+
+    def refusals(process, version):
+        return sum(line["message"].startswith(f"model {version} is refused") for line in process.log())
+
+    with closing(Store(load_settings(home))) as store, serving(home, "--workers", 2) as (api, process):
+        with ThreadPoolExecutor(2) as pool:
+            readers = [pool.submit(traffic, api) for _ in range(2)]
+            try:
+                wait_for(lambda: len(pages) >= 4)
+                release.promote(store, shelf.publish(store, bundle()))
+                wait_for(lambda: all_serve(api, 2))
+                swapped = len(pages) + len(readers)
+                for publish, cause in (publish_truncated, "damaged"), (publish_with_other_features, "moon"):
+                    version = publish(store)
+                    with pytest.raises(FeedloomError, match=f"version {version} is refused.*{cause}"):
+                        release.promote(store, version)
+                    assert shelf.promoted(store)[0] != version
+                    shelf.promote(store, version)  # as if it had gone bad after its promotion
+                    wait_for(lambda version=version: refusals(process, version) == 2)
+                wait_for(lambda: len(pages) >= swapped + 10)
+            finally:
+                done.set()
+        assert [reader.exception() for reader in readers] == [None, None]
+
+    pages = [ok(page) for page in pages]
+    assert all(len(page["items"]) == 20 and page["model"]["ranker"] != "formula" for page in pages)
+    assert pages[0]["model"]["version"] == "1"
+    assert {page["model"]["version"] for page in pages[swapped:]} == {"2"}
+    assert all(page["degraded"] == [] for page in pages if page["model"]["version"] == "1")
+
+    with serving(home) as (api, _):
+        assert api.page("u1")["model"]["version"] == "2"
+    assert not silent_mlflow.was_called()

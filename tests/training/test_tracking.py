@@ -1,0 +1,207 @@
+"""The record in MLflow, through the commands. They share one training, and a real MLflow server."""
+
+import base64
+import json
+import shutil
+import threading
+from contextlib import closing
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
+
+import httpx
+import pytest
+
+from feedloom.data.errors import FeedloomError
+from feedloom.data.settings import load_settings
+from feedloom.data.store.database import Store
+from feedloom.models import shelf
+from feedloom.models.bundle import Bundle
+from feedloom.training import release, tracking
+from feedloom.training.mlflow_client import open_mlflow
+
+from support.engines import free_port, wait_for
+from support.lifecycle import SilentServer, bundle, run
+from support.processes import started
+from support.trained import copy_home, tiny
+
+PASSWORD = "hunter2/é"
+QUOTED = "hunter2%2F%C3%A9"
+
+
+def train(home, *options, passed=True):
+    """`feedloom train`, with the tiny world's models and a chosen verdict."""
+    judge = release.judge
+    with (
+        patch.object(release, "train", lambda *_, **__: replace(tiny().trained, bundle=bundle())),
+        patch.object(
+            release, "judge", lambda *given: judge(*given) | {"passed": passed, "reason": "just so"}
+        ),
+    ):
+        return run(home, "train", *options)
+
+
+def champion(home):
+    with open_mlflow(load_settings(home)) as (client, _):
+        version = client.get_registered_model("feedloom").aliases.get("champion")
+        return version and client.get_model_version("feedloom", version).tags["feedloom.version"]
+
+
+def runs(settings):
+    with open_mlflow(settings) as (client, experiment):
+        return {it.info.run_name: it for it in client.search_runs([experiment])}
+
+
+def download(settings, run_name):
+    id = runs(settings)[run_name].info.run_id
+    with open_mlflow(settings) as (client, _), TemporaryDirectory() as folder:
+        return {
+            path.name: path.read_bytes() for path in Path(client.download_artifacts(id, "", folder)).iterdir()
+        }
+
+
+@pytest.fixture(scope="module")
+def first_home(tmp_path_factory):
+    home = copy_home(tmp_path_factory.mktemp("first"), promoted=False)
+    return home, train(home, "--set", "training.seed=7", "--set", "for_you.ranker = heavy")
+
+
+@pytest.fixture
+def home(first_home, tmp_path):
+    """It has been moved since its version 1 was recorded."""
+    return shutil.copytree(first_home[0], tmp_path / "a home, 100% moved?")
+
+
+def test_train_prints_each_ranker_beside_the_baselines(first_home):
+    printed = first_home[1].stdout
+    lines = {line.split()[0]: line for line in printed.splitlines() if line.strip()}
+    for name in ("newest", "hot", "formula", "light", "heavy"):
+        assert f"{tiny().trained.report['ndcg'][name]['mean']:.3f} [" in lines[name]
+    assert "version 1 is promoted: just so" in printed and "warning" not in first_home[1].stderr
+
+
+def test_a_run_holds_all_that_made_the_bundle_also_after_a_move(home):
+    settings, report = load_settings(home), tiny().trained.report
+    (recorded,) = runs(settings).values()
+    params, metrics = recorded.data.params, recorded.data.metrics
+    assert (params["training.seed"], params["for_you.ranker"], params["actions.like"]) == (
+        "7",
+        "heavy",
+        "1.0",
+    )
+    assert params["data.gate.to"] == report["parts"]["gate"]["to"] and len(params["code.digest"]) == 12
+    assert metrics["ndcg.heavy"] == report["ndcg"]["heavy"]["mean"] and "gate.over_formula.low" in metrics
+    with open_mlflow(settings) as (client, _):
+        curve = client.get_metric_history(recorded.info.run_id, "loss.heavy.validation")
+    assert [(it.step, it.value) for it in curve] == [(it[0], it[2]) for it in tiny().trained.curves["heavy"]]
+
+    assert recorded.info.artifact_uri.startswith(home.as_uri())
+    files = download(settings, "version 1")
+    assert Bundle.from_bytes(files["bundle.zip"]).graphs == bundle().graphs
+    assert all(files[f"{name}.png"].startswith(b"\x89PNG") for name in ("rankers", "losses", "calibration"))
+
+
+def test_the_alias_follows_the_gate_and_the_overrides(home):
+    printed = train(home, passed=False).stdout
+    assert "version 2 is not promoted: just so" in printed and champion(home) == "1"
+    assert "version 2 is" in run(home, "models", "promote", 2).stdout and champion(home) == "2"
+    listed = json.loads(run(home, "models", "list", "--json").stdout)
+    assert [(it["version"], it["promoted"], it["gate"]["passed"]) for it in listed] == [
+        (1, False, True),
+        (2, True, False),
+    ]
+    assert "2 promoted" in run(home, "models", "list").stdout
+    assert "version 1 is" in run(home, "models", "rollback").stdout and champion(home) == "1"
+    assert "no version" in run(home, "models", "rollback").stdout and champion(home) is None
+    with pytest.raises(FeedloomError, match="nothing to roll back"):
+        run(home, "models", "rollback")
+    assert set(runs(load_settings(home))) == {"version 1", "version 2"}
+
+
+def test_an_outage_costs_one_timeout_and_is_made_up_later(home, monkeypatch):
+    with SilentServer() as server, monkeypatch.context() as patched:
+        patched.setenv("FEEDLOOM_TRACKING__URL", server.url)
+        patched.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "1")
+        result = train(home, "--json", "--no-promote")
+        server.accept()[0].close()
+        assert not server.was_called()
+    report = json.loads(result.stdout)
+    assert (report["version"], report["promoted"], report["serving"]) == (2, False, 1)
+    assert "tracking.url" in result.stderr and "timed out" in result.stderr
+    run(home, "models", "promote", 2)
+    assert champion(home) == "2"
+
+
+def test_compare_prints_and_records_paired_intervals(home):
+    printed = run(home, "models", "compare", 1).stdout
+    difference = runs(load_settings(home))["compare formula v1"].data.metrics["difference.v1"]
+    assert "minus formula, paired" in printed and f"{difference:+.3f} [" in printed
+
+
+def test_the_ui_serves_the_home_and_another_home_can_track_there_with_no_password_shown(home, tmp_path):
+    port, other = free_port(), copy_home(tmp_path / "other", promoted=False)
+    (other / "feedloom.toml").write_text(
+        f'clock = "events"\nredis_url = "redis://:{QUOTED}@127.0.0.1:{port}"\n'
+        f'[auth]\njwt_secret = "{PASSWORD * 4}"\n'
+        f'[tracking]\nurl = "http://ann:{QUOTED}@127.0.0.1:{port}"\nname = "other"\n'
+    )
+    with started(home, "models", "ui", "--port", port):
+        page = wait_for(
+            lambda: httpx.get(f"http://127.0.0.1:{port}", trust_env=False), 120, [httpx.HTTPError]
+        )
+        assert "MLflow" in page.text
+        with pytest.raises(FeedloomError, match=f"port {port} is taken"):
+            run(home, "models", "ui", "--port", port)
+        printed = train(other).output + run(other, "models", "ui").output
+    assert f"http://127.0.0.1:{port}" in printed and "warning" not in printed and "hunter2" not in printed
+    assert not (other / "mlflow").exists()
+    files = download(load_settings(home, tracking={"name": "other"}), "version 1")
+    record = [Bundle.from_bytes(files["bundle.zip"]).manifest.model_dump_json().encode()]
+    record += [path.read_bytes() for path in (home / "mlflow").rglob("*") if path.is_file()]
+    assert not any(b"hunter2" in content for content in record)
+
+
+def test_a_login_reaches_the_server_and_no_message(tmp_path, caplog):
+    logins = []
+
+    class Refusing(BaseHTTPRequestHandler):
+        def do_GET(self):
+            logins.append(base64.b64decode(self.headers["Authorization"].split()[1]).decode())
+            self.send_error(401)
+
+    with HTTPServer(("127.0.0.1", 0), Refusing) as server, caplog.at_level("DEBUG"):
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        url = f"http://ann:{QUOTED}@127.0.0.1:{server.server_port}"
+        with closing(Store(load_settings(tmp_path, tracking={"url": url}))) as store:
+            (warning,) = tracking.try_to_catch_up(store)
+    assert logins == [f"ann:{PASSWORD}"]
+    assert "401" in warning and "tracking.url" in warning and "hunter2" not in warning + caplog.text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["train", "--set", "training.seed"], "give KEY=VALUE"),
+        (["train", "--set", "training.sede=1"], "training.sede: unknown name"),
+        (["train", "--set", "training.seed=soon"], "training.seed: .*integer"),
+        (["train", "--set", "training=1", "--set", "training.seed=1"], "already given"),
+        (["train", "--set", "redis_url=redis://:hunter2@127.0.0.1"], "with a key under"),
+        (["models", "promote", 4], "no model version 4"),
+        (["models", "compare", "latest"], "neither a version number nor"),
+        (["models", "compare", "9" * 30], "neither a version number nor"),
+        (["models", "compare", "hot", "newest"], "at least one version"),
+    ],
+)
+def test_bad_input_names_its_cause_and_stores_nothing(store, arguments, cause):
+    with pytest.raises(FeedloomError, match=cause) as refused:
+        run(store.settings.home, *arguments)
+    assert "hunter2" not in str(refused.value) and shelf.listing(store) == []
+
+
+@pytest.mark.parametrize("url", ["mlflow:5000", "sqlite:///runs.db", "http://ann:hunter2/x@127.0.0.1"])
+def test_a_bad_url_is_refused_without_being_shown(tmp_path, url):
+    with pytest.raises(FeedloomError, match=r"tracking\.url: not a URL") as refused:
+        load_settings(tmp_path, tracking={"url": url})
+    assert "hunter2" not in str(refused.value)
