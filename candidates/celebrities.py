@@ -14,7 +14,7 @@ from ..data.settings.delivery import Fanout
 from ..data.times import DAY
 from . import history
 from .delivery.cache import Cache, CacheDown
-from .delivery.rings import PACKED, Run
+from .delivery.lists import PACKED, Run
 
 _LONGEST = 200
 _HELD = 10_000  # indexes in each process: 16 MB at most

@@ -14,7 +14,7 @@ from ..data.store.schema.delivery import authors, buckets, outbox
 from . import history
 from .celebrities import Celebrities
 from .delivery.cache import Cache, CacheDown
-from .delivery.rings import Claim, Ring, Rings, Run, Version
+from .delivery.lists import Claim, Lists, Run, Stored, Version
 from .history import NETWORK, Snowflakes
 
 _MOST_ROWS = 2000  # past this many pulled authors and undelivered posts, one query beats the merge
@@ -66,7 +66,7 @@ class Timelines:
     def __init__(self, store: Store, cache: Cache) -> None:
         self._cache = cache
         self._cap = store.settings.fanout.timeline_cap
-        self._rings = Rings(cache, store.settings.fanout)
+        self._lists = Lists(cache, store.settings.fanout)
         self._celebrities = Celebrities(cache, store.settings.fanout)
 
     def recent(self, connection: Connection, head: Head, viewer: int) -> Recent:
@@ -86,7 +86,7 @@ class Timelines:
             return Timeline(floor=-1)
         if not self._cache.present:
             return Timeline()
-        rows = connection.execute(_STATE, {"viewer": viewer, "bucket": viewer % self._rings.buckets}).all()
+        rows = connection.execute(_STATE, {"viewer": viewer, "bucket": viewer % self._lists.buckets}).all()
         state: list[dict[int, int]] = [{} for _ in range(5)]
         for kind, key, value in rows:
             state[kind][key] = value
@@ -94,39 +94,41 @@ class Timelines:
         version = Version(head.generation, next(iter(state[_VIEWER]), 0), misses)
         celebrities = frozenset(state[_CELEBRITY])
         try:
-            ring = self._ring(connection, head, viewer, version, stamp) if len(rows) < _MOST_ROWS else None
+            stored = (
+                self._stored(connection, head, viewer, version, stamp) if len(rows) < _MOST_ROWS else None
+            )
         except CacheDown:
             _reads.labels("down").inc()
             return Timeline(celebrities=celebrities, degraded=True)
-        if ring is None:
+        if stored is None:
             _reads.labels("sql").inc()
             return Timeline(celebrities=celebrities)
         # A rebuild takes in everyone's posts, so a former celebrity matters only to older timelines.
-        missed = {author: seq for author, seq in state[_UNPUSHED].items() if seq > ring.built_seq}
+        missed = {author: seq for author, seq in state[_UNPUSHED].items() if seq > stored.built_seq}
         indexes = self._celebrities.read(connection, head.generation, state[_CELEBRITY] | missed)
         return Timeline(
-            np.concatenate([ring.run.entries, np.fromiter(state[_UNDELIVERED], np.int64)]),
+            np.concatenate([stored.run.entries, np.fromiter(state[_UNDELIVERED], np.int64)]),
             np.concatenate([_NOTHING, *(index.entries for index in indexes)]),
-            max(run.floor for run in (ring.run, *indexes)),
+            max(run.floor for run in (stored.run, *indexes)),
             celebrities,
         )
 
-    def _ring(
+    def _stored(
         self, connection: Connection, head: Head, viewer: int, version: Version, stamp: int
-    ) -> Ring | None:
-        found = self._rings.read(viewer, version, stamp)
+    ) -> Stored | None:
+        found = self._lists.read(viewer, version, stamp)
         if isinstance(found, Claim):
             with _rebuild_seconds.time():
-                ring = Ring(self._from_sql(connection, viewer), head.seq)
-                self._rings.finish(viewer, found, ring)
+                stored = Stored(self._from_sql(connection, viewer), head.seq)
+                self._lists.finish(viewer, found, stored)
             _reads.labels("rebuilt").inc()
-            return ring
+            return stored
         if found:
             _reads.labels("hit").inc()
             entries, floor = found.run
             if np.count_nonzero(entries > floor) < len(entries) // 4:
                 with suppress(CacheDown):  # backdated posts have flushed out the new ones: start afresh
-                    self._rings.drop(viewer)
+                    self._lists.drop(viewer)
         return found
 
     def _from_sql(self, connection: Connection, viewer: int) -> Run:

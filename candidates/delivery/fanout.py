@@ -20,11 +20,11 @@ from ..celebrities import Celebrities
 from . import authors, outbox
 from .authors import Author
 from .cache import Cache, CacheDown
+from .lists import Lists
 from .outbox import Row
 from .queues import Job
-from .rings import PACKED, Rings
 
-_READERS_A_CALL = 1000  # Redis serves nobody else during a call, for about 4 ms
+_ENTRIES_A_CALL = 2000  # Redis serves nobody else during a call, for about 5 ms
 _USUAL_DAILY_READS = 20.0  # of an active reader, until there are any to measure
 _STAMPS = select(tables.buckets.c.bucket, tables.buckets.c.stamp)
 
@@ -62,7 +62,7 @@ class Fanout:
     def __init__(self, store: Store, cache: Cache) -> None:
         self._store = store
         self._settings = store.settings.fanout
-        self._rings = Rings(cache, self._settings)
+        self._lists = Lists(cache, self._settings)
         self._celebrities = Celebrities(cache, self._settings)
         self._daily_reads, self._measured_at = _USUAL_DAILY_READS, -np.inf
 
@@ -76,7 +76,7 @@ class Fanout:
             stamps, missed = self._push(plan)
             for author in plan.erased:
                 with suppress(CacheDown):  # the keys hold only numbers, and expire
-                    self._rings.drop(author)
+                    self._lists.drop(author)
                     self._celebrities.drop(author)
         with _stage_seconds.labels("commit").time(), self._store.transaction() as connection:
             removed = outbox.remove(connection, rows)
@@ -143,51 +143,42 @@ class Fanout:
         ]
 
     def _push(self, plan: _Plan) -> tuple[dict[int, int], set[int]]:
-        """One write for each reader, whatever the number of posts. Returns new stamps, and missed buckets."""
+        """Write the posts, oldest first. Returns the buckets' new stamps, and those that were missed."""
         stamps: dict[int, int] = {}
         missed: set[int] = set()
         if not plan.pushes:
             return stamps, missed
-        posts = sorted((row.snowflake, i) for i, push in enumerate(plan.pushes) for row in push.rows)
-        audiences = [plan.pushes[i].readers for _, i in posts]
-        readers = np.concatenate(audiences)
-        snowflakes = np.repeat(
-            np.array([snowflake for snowflake, _ in posts], PACKED), list(map(len, audiences))
+        posts = sorted(
+            ((row, push) for push in plan.pushes for row in push.rows), key=lambda p: p[0].snowflake
         )
-        order = np.argsort(readers, kind="stable")
-        packed = snowflakes[order].tobytes()
-        readers, starts = np.unique(readers[order], return_index=True)
-        starts, ends = starts * PACKED.itemsize, np.append(starts[1:], len(order)) * PACKED.itemsize
-
-        active = np.zeros(len(readers), bool)
-        buckets = readers % self._rings.buckets
-        for bucket in np.unique(buckets).tolist():
+        sizes = [len(push.readers) for _, push in posts]
+        readers = np.concatenate([push.readers for _, push in posts])
+        entries = np.repeat([row.snowflake for row, _ in posts], sizes)
+        written = np.zeros(len(readers), bool)
+        buckets = readers % self._lists.buckets
+        for bucket in np.flatnonzero(np.bincount(buckets)).tolist():
             members = np.flatnonzero(buckets == bucket)
             try:
-                for call in np.array_split(members, -(-len(members) // _READERS_A_CALL)):
-                    spans = zip(starts[call].tolist(), ends[call].tolist(), strict=True)
-                    stamps[bucket], written = self._rings.push(
-                        bucket,
-                        stamps.get(bucket) or plan.stamps.get(bucket, 0),
-                        readers[call].tolist(),
-                        [packed[start:end] for start, end in spans],
+                for call in np.array_split(members, -(-len(members) // _ENTRIES_A_CALL)):
+                    stamp = stamps.get(bucket) or plan.stamps.get(bucket, 0)
+                    stamps[bucket], written[call] = self._lists.push(
+                        bucket, stamp, readers[call], entries[call]
                     )
-                    active[call] = np.frombuffer(written, bool)
             except CacheDown:
-                if not (stamps or missed or self._rings.any_answers()):
+                if not (stamps or missed or self._lists.any_answers()):
                     raise  # better to wait than to void every timeline
                 missed.add(bucket)  # one lost shard must not hold up the others
-        for push in plan.pushes:
-            reached = np.count_nonzero(active[np.searchsorted(readers, push.readers)])
-            push.author.writes += int(reached) * len(push.rows)
-            push.author.active_share = int(reached) / max(len(push.readers), 1)
+        for (_, push), reached in zip(posts, np.split(written, np.cumsum(sizes)[:-1]), strict=True):
+            active = int(np.count_nonzero(reached))
+            push.author.writes += active
+            push.author.active_share = active / max(len(reached), 1)
         return stamps, missed
 
     def _measure_reads(self) -> float:
         if time.monotonic() - self._measured_at > 60:
             self._measured_at = time.monotonic()
             with suppress(CacheDown):
-                self._daily_reads = self._rings.daily_reads() or _USUAL_DAILY_READS
+                self._daily_reads = self._lists.daily_reads() or _USUAL_DAILY_READS
         return self._daily_reads
 
 

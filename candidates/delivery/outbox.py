@@ -9,8 +9,8 @@ from ...data.store.database import Store
 from ...data.store.schema.delivery import authors, buckets, outbox
 from ...data.store.sql import among, upsert
 from ...data.times import wall_clock
+from .lists import CLUSTER_BUCKETS
 from .queues import Job, Lane
-from .rings import CLUSTER_BUCKETS
 
 MOST_FAILURES = 3
 

@@ -12,7 +12,7 @@ from ...data.store.schema import delivery as tables
 from ...data.times import wall_clock
 from . import authors, outbox
 from .cache import Cache, CacheDown
-from .rings import Rings
+from .lists import Lists
 
 _LISTED = 10
 
@@ -40,7 +40,7 @@ def delivery_status(store: Store, cache: Cache) -> dict[str, Any]:
     settings = store.settings.fanout
     redis, daily_reads = "down" if cache.present else "absent", 0.0
     with suppress(CacheDown):
-        daily_reads, redis = Rings(cache, settings).daily_reads(), "up"
+        daily_reads, redis = Lists(cache, settings).daily_reads(), "up"
     backlog = observe_delivery(store)
     with store.connect() as connection:
         return {

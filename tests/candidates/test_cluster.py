@@ -6,7 +6,6 @@ import pytest
 from feedloom.candidates.delivery import cache
 from feedloom.candidates.delivery.cache import CacheDown
 from feedloom.candidates.delivery.queues import Lane
-from feedloom.candidates.delivery.rings import Rings
 from feedloom.candidates.delivery.status import observe_delivery
 from feedloom.data.errors import FeedloomError
 
@@ -43,8 +42,8 @@ def waiting(site):
 
 
 def viewers_on(site, node):
-    rings, keys = Rings(site.cache, site.store.settings.fanout), set(node.client.scan_iter())
-    return {viewer for viewer in VIEWERS if rings.key(site.user(viewer)).encode() in keys}
+    keys = set(node.client.scan_iter())
+    return {viewer for viewer in VIEWERS if site.timeline_key(viewer).encode() in keys}
 
 
 def rebuilt(site):

@@ -82,7 +82,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule(viewer=users)
     def a_reader_goes_dormant(self, viewer):
-        self._evict(lambda key: key.endswith(f"}}{self.site.user(viewer)}".encode()))
+        self._evict(lambda key: key.decode() == self.site.timeline_key(viewer))
 
     @rule(random=seeds)
     def keys_are_evicted(self, random):

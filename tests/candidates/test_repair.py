@@ -2,13 +2,14 @@
 
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 
 from feedloom.candidates import history
 from feedloom.candidates.delivery import cache, outbox, worker
 from feedloom.candidates.delivery.cache import CacheDown
+from feedloom.candidates.delivery.lists import Lists
 from feedloom.candidates.delivery.queues import Lane
-from feedloom.candidates.delivery.rings import Rings
 from feedloom.candidates.delivery.worker import observe_delivery
 
 from support.engines import RedisServer, wait_for
@@ -86,7 +87,7 @@ def test_a_write_lost_in_a_restart_is_not_hidden_by_another_workers(site, redis)
     def restart_before_the_commit():
         redis.kill()
         redis.start()
-        Rings(site.cache, site.store.settings.fanout).push(0, 0, [site.user("w")], [b""])
+        Lists(site.cache, site.store.settings.fanout).push(0, 0, np.empty(0), np.empty(0))
         return transaction()
 
     with patch.object(site.store, "transaction", restart_before_the_commit):

@@ -6,6 +6,7 @@ from prometheus_client import REGISTRY
 from sqlalchemy import update
 
 from feedloom.candidates.delivery.cache import Cache, CacheDown
+from feedloom.candidates.delivery.lists import Lists
 from feedloom.candidates.delivery.queues import Lane
 from feedloom.candidates.delivery.worker import Worker, observe_delivery
 from feedloom.candidates.timelines import Timelines
@@ -87,6 +88,9 @@ class Site:
     def user(self, user_id):
         with self.store.connect() as connection:
             return user_number(connection, user_id)
+
+    def timeline_key(self, user_id):
+        return Lists(self.cache, self.store.settings.fanout).key(self.user(user_id))
 
     @contextmanager
     def reader(self, viewer):

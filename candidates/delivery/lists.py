@@ -1,4 +1,8 @@
-"""Timelines in Redis. Each is one string: a header, then a ring of 8-byte Snowflakes in order of arrival."""
+"""Timelines in Redis, as lists of 8-byte Snowflakes in order of arrival.
+
+A list's first element packs a header and the entries. A push is one RPUSHX, which passes over readers who
+have no timeline. Every few pushes the loose elements join the first, and the timeline is cut to its cap.
+"""
 
 import secrets
 import struct
@@ -9,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from redis import Redis
 from redis.exceptions import NoScriptError
 
@@ -19,10 +24,11 @@ from .cache import Cache, CacheDown
 
 CLUSTER_BUCKETS = 64
 PACKED = np.dtype(">i8")
+_MOST_LOOSE = 48  # with 800 packed entries, these still fit Redis's allocation of 7 KiB
 
-# Capacity, next slot, floor; the bucket's epoch and the version; the log entry at which it was built.
+# The floor; the bucket's epoch and the version; the log entry at which it was built.
 # While it is being built, that last field holds the builder's claim: a negative random number.
-_HEADER = struct.Struct(">IIq40sq")
+_HEADER = struct.Struct(">q40sq")
 _VERSION = struct.Struct(">qqq")
 
 
@@ -46,7 +52,7 @@ class Version(NamedTuple):
     misses: int
 
 
-class Ring(NamedTuple):
+class Stored(NamedTuple):
     run: Run
     built_seq: int
 
@@ -57,11 +63,13 @@ class Claim(NamedTuple):
     header: bytes
 
 
-class Rings:
+class Lists:
     """Readers fall into buckets. A bucket's keys share a hash tag, and so a node and a script call."""
 
     def __init__(self, cache: Cache, settings: Fanout) -> None:
         self.buckets = CLUSTER_BUCKETS if cache.is_cluster else 1
+        self.slack = min(settings.timeline_cap // 2 + 1, _MOST_LOOSE)
+        """The pushes between two cuts."""
         self._cache = cache
         self._cap = settings.timeline_cap
         self._lifetime = max(1, round(settings.active_days * DAY))
@@ -70,43 +78,43 @@ class Rings:
         self._digest = sha1(self._script.encode(), usedforsecurity=False).hexdigest()
 
     def key(self, reader: int) -> str:
-        return f"{self._tag(reader % self.buckets)}{reader}"
+        return f"{self._tag(reader % self.buckets)}{reader:08x}"
 
-    def read(self, reader: int, version: Version, stamp: int) -> Ring | Claim | None:
+    def read(self, reader: int, version: Version, stamp: int) -> Stored | Claim | None:
         """None: someone else is rebuilding it, or too many others are being rebuilt."""
         tag = self._tag(reader % self.buckets)
-        keys = [f"{tag}mark", f"{tag}{reader}", f"{tag}reads", f"{tag}readers"]
-        blank = _HEADER.pack(self._cap, 0, 0, b"", -1 - secrets.randbits(62))
+        keys = [f"{tag}mark", self.key(reader), f"{tag}reads", f"{tag}readers"]
+        blank = _HEADER.pack(0, b"", -1 - secrets.randbits(62))
         with self._cache.use(tag) as client:
-            outcome, ring = self._call(
+            outcome, packed = self._call(
                 client, keys, "read", stamp, _VERSION.pack(*version), blank, self._lifetime, self._rebuilds
             )
         if outcome != b"hit":
-            return Claim(ring) if outcome == b"build" else None
-        _, _, floor, _, built_seq = _HEADER.unpack_from(ring)
-        entries = np.frombuffer(ring, PACKED, offset=_HEADER.size).astype(np.int64)
-        return Ring(Run(entries, floor or -1), built_seq)
+            return Claim(packed) if outcome == b"build" else None
+        floor, _, built_seq = _HEADER.unpack_from(packed)
+        entries = np.frombuffer(packed, PACKED, offset=_HEADER.size).astype(np.int64)
+        return Stored(Run(entries, floor or -1), built_seq)
 
-    def finish(self, reader: int, claim: Claim, ring: Ring) -> None:
-        """Store a rebuilt timeline, newest first, along with what was pushed since the claim."""
-        tag, (entries, floor) = self._tag(reader % self.buckets), ring.run
-        identity = _HEADER.unpack(claim.header)[3]
-        header = _HEADER.pack(self._cap, len(entries) % self._cap, max(floor, 0), identity, ring.built_seq)
+    def finish(self, reader: int, claim: Claim, stored: Stored) -> None:
+        """Store a rebuilt timeline, given newest first, along with what was pushed since the claim."""
+        tag, (entries, floor) = self._tag(reader % self.buckets), stored.run
+        header = _HEADER.pack(max(floor, 0), _HEADER.unpack(claim.header)[1], stored.built_seq)
         built = header + entries[::-1].astype(PACKED).tobytes()
+        keys = [f"{tag}mark", self.key(reader)]
         with self._cache.use(tag) as client:
-            self._call(
-                client, [f"{tag}mark", f"{tag}{reader}"], "finish", 0, claim.header, built, self._lifetime
-            )
+            self._call(client, keys, "finish", 0, claim.header, built, self._lifetime, self._cap)
 
     def push(
-        self, bucket: int, stamp: int, readers: Sequence[int], entries: Sequence[bytes]
-    ) -> tuple[int, bytes]:
-        """Append to those timelines that exist. Returns the new stamp, and a 1 for each that did."""
+        self, bucket: int, stamp: int, readers: NDArray[np.int64], entries: Snowflakes
+    ) -> tuple[int, NDArray[np.bool_]]:
+        """Append each entry to its reader's timeline. Returns the new stamp, and which had a timeline."""
         tag = self._tag(bucket)
-        keys = [f"{tag}mark", *[f"{tag}{reader}" for reader in readers]]
+        columns = readers.astype(">u4").tobytes().hex(), entries.astype(PACKED).tobytes()
         with self._cache.use(tag, patient=True) as client:
-            stamp, written = self._call(client, keys, "push", stamp, *entries)
-        return stamp, written
+            stamp, written = self._call(
+                client, [f"{tag}mark"], "push", stamp, tag, *columns, self._cap, self.slack
+            )
+        return stamp, np.frombuffer(written, bool)
 
     def drop(self, reader: int) -> None:
         with self._cache.use(self.key(reader)) as client:
