@@ -117,8 +117,9 @@ def import_(
         print_json(report.counts())
     else:
         out.print(
-            f"{report.rows:,} rows: {report.stored:,} stored, {report.duplicate:,} duplicate, "
-            f"{report.rejected:,} rejected{' (a dry run: nothing was stored)' if dry_run else ''}",
+            f"{report.rows:,} row{'s' * (report.rows != 1)}: {report.stored:,} stored, "
+            f"{report.duplicate:,} duplicate, {report.rejected:,} rejected"
+            + (" (a dry run: nothing was stored)" if dry_run else ""),
             soft_wrap=True,
         )
     if report.rejected:

@@ -230,7 +230,7 @@ def test_the_commands_report_and_exit_as_documented(tmp_path):
     assert (tmp_path / "bad.csv").exists()
     assert feedloom(tmp_path / "home", "export", "all.jsonl.gz").returncode == 0
     result = feedloom(tmp_path / "other", "import", "all.jsonl.gz")
-    assert (result.returncode, result.stdout) == (0, "1 rows: 1 stored, 0 duplicate, 0 rejected\n")
+    assert (result.returncode, result.stdout) == (0, "1 row: 1 stored, 0 duplicate, 0 rejected\n")
 
 
 def test_a_stack_exchange_dump_becomes_posts_replies_and_actions(store, tmp_path):
