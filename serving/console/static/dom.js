@@ -47,7 +47,7 @@ export function table(headings, rows) {
       h(
         "tr",
         {},
-        headings.map((heading) => h("th", { scope: "col" }, heading)),
+        headings.map((heading) => (heading ? h("th", { scope: "col" }, heading) : h("td"))),
       ),
     ),
     h(

@@ -1,7 +1,7 @@
 // One post's card.
 
 import { h, id } from "./dom.js";
-import { age, count, moment, sum, whole, words } from "./format.js";
+import { age, count, moment, whole, words } from "./format.js";
 import { SOURCES } from "./glossary.js";
 import { icon } from "./icons.js";
 import { link } from "./place.js";
@@ -63,7 +63,7 @@ export function postCard(item, position, mark, context) {
 
 function avatar(author) {
   const letters = [...author];
-  const hue = (137.5 * sum(letters.map((letter, index) => letter.codePointAt(0) * (7 * index + 1)))) % 360;
+  const hue = letters.reduce((hash, letter) => (hash * 31 + letter.codePointAt(0) * 137) % 359, 0);
   const initials = author.match(/\d\d?$/)?.[0] ?? letters[0].toUpperCase(); // numbered ids all start alike
   return h("span.avatar", { "--hue": hue, "aria-hidden": true }, initials);
 }

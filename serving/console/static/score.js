@@ -27,7 +27,7 @@ export function scoreDetails(item, { viewer, standing, ranker }) {
     "details.score",
     {},
     h("summary", {}, h("span", {}, "Score ", h("b", {}, figure(item.score))), makeup(parts, ranker)),
-    h("div.stack", {}, arithmetic(item, parts, ranker), features),
+    h("div.reasons", {}, arithmetic(item, parts, ranker), features),
   );
   details.addEventListener("toggle", open, { once: true });
   return details;
@@ -59,6 +59,7 @@ function arithmetic({ score, multipliers }, parts, ranker) {
     points(value),
   ]);
   // A factor of 0 leaves no way back to the score that it multiplied.
+  const worthSaying = Number.isFinite(base) && (!parts.length || points(lift) !== points(0));
   const start = parts.length
     ? line("Kept above zero", points(lift))
     : line(`${words(ranker)} score`, figure(base));
@@ -67,7 +68,7 @@ function arithmetic({ score, multipliers }, parts, ranker) {
     {},
     table(parts.length ? ["Action", "Chance", "Weight", "", "Adds"] : ["Step", "", "", "", "Value"], [
       ...rows,
-      ...(Number.isFinite(base) ? [start] : []),
+      ...(worthSaying ? [start] : []),
       ...factors.map(([name, factor]) => line(words(name), `× ${figure(factor)}`)),
       line("Score", figure(score)),
     ]),

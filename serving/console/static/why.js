@@ -47,9 +47,9 @@ function showAnswer(why) {
       {},
       h("strong.state.grow", { "data-tone": tone }, words(why.outcome)),
       typeof why.score === "number" && h("span.hint", {}, `Score ${figure(why.score)}`),
-      sourceChips(why.sources),
     ),
     h("p", {}, sentence),
+    why.sources.length > 0 && h("div.row", {}, sourceChips(why.sources)),
     why.top_features.length > 0 &&
       h("details", {}, h("summary", {}, "Features that mattered most"), featureTable(why.top_features)),
     predictions && h("details", {}, h("summary", {}, "Predictions"), predictions),
