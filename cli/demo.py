@@ -1,3 +1,111 @@
+"""`feedloom demo`: a simulated community, trained and served."""
+
+import os
+import shlex
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
+from ..data.errors import FeedloomError
+from .common import out
+from .learning import print_training
+from .reading import print_page
+from .serve import use_one_thread
+from .tables import step, warn
+
+if TYPE_CHECKING:
+    from ..data.settings import Settings
+    from ..data.store.database import Store
+
 app = typer.Typer()
+
+_HOME, _HOST, _PORT = ".feedloom-demo", "127.0.0.1", 8000
+_MARK = "demo"
+"""A file in the home folder. It holds the world's end, so that an interrupted run makes the same one."""
+
+
+@app.command()
+def demo(
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help=f"Default: {_PORT}, or a free one if that is taken.")
+    ] = None,
+) -> None:
+    """Simulate a community, train on it, and serve it. The home folder is ./.feedloom-demo unless given."""
+    use_one_thread()
+    from ..data.store.database import Store
+    from ..models import shelf
+    from ..serving import pages, server
+    from ..serving.keys import create_key
+    from ..serving.wiring import wire
+
+    _free(port or 0)  # before a minute's work
+    settings = _settings(Path(os.environ.get("FEEDLOOM_HOME") or _HOME))
+    with closing(Store(settings)) as store:
+        if not shelf.newest(store):
+            _fill(store)
+        viewer, key = _lively_user(store), create_key(store, "admin", "demo")
+    with closing(wire(settings)) as services, services.reader(viewer) as reader:
+        out.print(f"\nFor You, as {viewer} gets it (every post and person is simulated)", style="bold")
+        print_page(pages.for_you_page(services, reader, pages.Ask(viewer, 10, preview=True)))
+
+    try:
+        port = _free(_PORT if port is None else port)
+    except FeedloomError:
+        port = _free(port or 0)
+    url = f"http://{_HOST}:{port}"
+    invitation = (
+        f"\nRead a feed:\n  curl -H 'Authorization: Bearer {key}' '{url}/api/feed?viewer={viewer}&limit=3'\n"
+        f"Open the console:\n  {url}/#key={key}&viewer={viewer}\n"
+        f"Try another command:\n  feedloom --home {shlex.quote(str(settings.home))} evaluate\n"
+        "Ctrl-C stops the server."
+    )
+    server.serve(settings, _HOST, port, on_ready=lambda: typer.echo(invitation))
+
+
+def _settings(home: Path) -> "Settings":
+    """The demo's own home and embedded engines, so that simulated data never reaches real data."""
+    from ..data.settings import load_settings
+    from ..data.times import wall_clock
+
+    if not (home / _MARK).exists():
+        if home.exists() and any(home.iterdir()):
+            raise FeedloomError(f"{home} holds other files; give the demo an empty folder with --home")
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        (home / "feedloom.toml").write_text('clock = "events"\n')
+        (home / _MARK).write_text(str(wall_clock()))
+    embedded = {"database_url": None, "redis_url": None, "redis_cluster": False}
+    return load_settings(home, **embedded, fanout={"queue": "redis"}, tracking={"url": None})
+
+
+def _fill(store: "Store") -> None:
+    from ..data.importing import import_paths
+    from ..data.simulator import simulate
+    from ..training.release import train_and_release
+
+    home = store.settings.home
+    simulate(home / "tables", end=int((home / _MARK).read_text()), progress=step)
+    step("importing")
+    import_paths(store, [home / "tables"])
+    report = train_and_release(store, step)
+    print_training(report)
+    warn(report["warnings"])
+
+
+def _lively_user(store: "Store") -> str:
+    from sqlalchemy import func, select
+
+    from ..data.store.schema.core import log, users
+
+    busiest = select(users.c.public_id).join(log, log.c.actor == users.c.id).group_by(users.c.public_id)
+    with store.connect() as connection:
+        # The very busiest have seen nearly everything.
+        return connection.execute(busiest.order_by(func.count().desc()).offset(50).limit(1)).scalar_one()
+
+
+def _free(port: int) -> int:
+    from ..serving.sockets import listen
+
+    with listen(_HOST, port) as listener:
+        return listener.getsockname()[1]

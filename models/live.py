@@ -185,11 +185,8 @@ class Live:
     def _save(self) -> None:
         with self._changing:
             self._saved_seq, self._erased_at = self.state.seq, None
-            try:
-                if self._built and self.state.seq:
-                    snapshot.save(self._store, self._built, self.state)
-            except OSError as error:
-                logger.warning("no snapshot was written, so the next start will be slower: %s", error)
+            if self._built and self.state.seq:
+                snapshot.save(self._store, self._built, self.state)
 
     def encode(self) -> bool:
         """Give some new posts their transformer vectors, off the request path. False if none waited."""

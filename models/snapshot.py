@@ -14,6 +14,8 @@ from .bundle import encoder_name
 from .state import State
 from .tables import Flag
 
+logger = logging.getLogger(__name__)
+
 _FOLD = 1
 """Raise this when the fold changes what it makes of an entry, and old snapshots are dropped."""
 _FILE = "state.npz"
@@ -42,6 +44,8 @@ def save(store: Store, head: Head, state: State) -> None:
             followees=np.frombuffer(b"".join(state.follows.values()), np.uint8),
         )
         draft.replace(path)
+    except OSError as error:
+        logger.warning("no snapshot was written, so the next start will be slower: %s", error)
     finally:
         draft.unlink(missing_ok=True)
 
@@ -58,7 +62,7 @@ def load(store: Store, head: Head) -> State | None:
     except FileNotFoundError:
         return None
     except Exception as error:
-        logging.getLogger(__name__).warning("the snapshot is unreadable (%r); folding the whole log", error)
+        logger.warning("the snapshot is unreadable (%r); folding the whole log", error)
         return None
     return state
 

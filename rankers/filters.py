@@ -58,7 +58,7 @@ def promoted(pairs: Pairs, request: Request) -> np.ndarray:
 
 def already_seen(pairs: Pairs, request: Request) -> np.ndarray:
     posts = pairs.posts.number[pairs.rows]
-    return np.isin(posts, acted_on(request.reader.connection, request.reader.viewer, posts.tolist()))
+    return np.isin(posts, acted_on(request.reader.connection, request.reader.viewer, posts))
 
 
 def language(pairs: Pairs, request: Request) -> np.ndarray:

@@ -134,8 +134,9 @@ class Funnel:
             order = rerank.spread(order, gaps, held & rules.one_per_thread)
             if not len(earlier):
                 # A post that breaks a spacing rule further up is no gift to the reader.
-                clashes = np.stack(gaps)[:, order[: rules.fresh_position]].any((0, 1))
-                clashes[order[: rules.fresh_position]] = False
+                above = order[: rules.fresh_position]
+                clashes = np.any([gap.between[above] & (gap.positions > 0) for gap in gaps], (0, 1))
+                clashes[above] = False
                 order = rerank.reserve(order, rerank.is_fresh(pairs, rules) & ~clashes, rules.fresh_position)
             order = rerank.share_network(order, pairs.followed, rules.out_of_network_share)
         return Reranked(order, scores, multipliers)

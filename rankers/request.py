@@ -5,8 +5,10 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
+import numpy as np
 from prometheus_client import Counter, Histogram
 from sqlalchemy import Connection, bindparam, func, select
 from sqlalchemy.exc import DBAPIError
@@ -27,6 +29,7 @@ _SECONDS = Histogram(
     ["stage"],
     buckets=(0.0005, 0.001, 0.002, 0.005, 0.01, 0.025, 0.1, 0.5),
 )
+_seconds_of = cache(_SECONDS.labels)
 _FAILURES = Counter("feedloom_stage_failures", "Stages that failed and were skipped", ["stage"])
 
 _STANDING = (
@@ -79,7 +82,7 @@ class Request:
         with self.fallible(name) if optional else nullcontext():
             yield row
         seconds = time.perf_counter() - start
-        _SECONDS.labels(name).observe(seconds)
+        _seconds_of(name).observe(seconds)
         self.trace.append(row | {"ms": round(1000 * seconds, 3)})
 
     @contextmanager
@@ -94,14 +97,15 @@ class Request:
             self.degrade(name)
 
 
-def acted_on(connection: Connection, viewer: int, posts: Sequence[int]) -> list[int]:
+def acted_on(connection: Connection, viewer: int, posts: Sequence[int] | np.ndarray) -> list[int]:
     """Posts on which the viewer has a standing action: all such among `posts`, and maybe others."""
-    if not viewer or not posts:
+    posts = np.asarray(posts)
+    if not viewer or not len(posts):
         return []
     if len(posts) > 200:  # most viewers have acted on fewer posts than that, so reading them all is quicker
         found = connection.scalars(
-            _STANDING_SINCE, {"viewer": viewer, "lowest": min(posts), "most": len(posts)}
+            _STANDING_SINCE, {"viewer": viewer, "lowest": int(posts.min()), "most": len(posts)}
         ).all()
         if len(found) < len(posts):
             return list(found)
-    return list(connection.scalars(_STANDING_AMONG, {"viewer": viewer, "posts": posts}))
+    return list(connection.scalars(_STANDING_AMONG, {"viewer": viewer, "posts": posts.tolist()}))

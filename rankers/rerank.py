@@ -1,6 +1,7 @@
 """From scores to an order: multipliers, then spacing, then quotas. Spacing gives way before a page does."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,12 +15,17 @@ from .request import Request
 
 Multiplier = Callable[[Pairs, Request], np.ndarray]
 """Each post's factor."""
-Spacing = Callable[[Pairs, Rules], np.ndarray]
-"""N × N: the positions to keep between each two posts."""
 
-_NEVER = 10_000
 _THREAD_DEPTH = 32
 _FEW_ENGAGERS = 3
+
+
+class Gap(NamedTuple):
+    """What a spacing rule asks for."""
+
+    between: np.ndarray
+    """N × N: whether two posts clash."""
+    positions: int
 
 
 def positive(scores: np.ndarray) -> np.ndarray:
@@ -59,25 +65,24 @@ def author_decay(authors: np.ndarray, scores: np.ndarray, earlier: np.ndarray, r
     return (1 - rules.author_floor) * rules.author_decay**turn + rules.author_floor
 
 
-def same_thread(pairs: Pairs, rules: Rules) -> np.ndarray:
+def same_thread(pairs: Pairs, rules: Rules) -> Gap:
     roots = threads(pairs.state, pairs.rows)
-    return (roots[:, None] == roots) * np.int16(_NEVER * rules.one_per_thread)
+    return Gap(roots[:, None] == roots, len(pairs) * rules.one_per_thread)
 
 
-def same_author(pairs: Pairs, rules: Rules) -> np.ndarray:
-    return (pairs.author[:, None] == pairs.author) * np.int16(min(rules.author_gap, _NEVER))
+def same_author(pairs: Pairs, rules: Rules) -> Gap:
+    return Gap(pairs.author[:, None] == pairs.author, rules.author_gap)
 
 
-def similar_text(pairs: Pairs, rules: Rules) -> np.ndarray:
+def similar_text(pairs: Pairs, rules: Rules) -> Gap:
     words = pairs.tokens[:, WORD_TOKENS]
     distinct, column, counts = np.unique(words, return_inverse=True, return_counts=True)
     shared = (counts > 1) & (distinct > 0)
     has = np.zeros((len(words), shared.sum() + 1), np.float32)
     has[np.arange(len(words))[:, None], (np.cumsum(shared) * shared)[column]] = 1
-    common, sizes = has[:, 1:] @ has[:, 1:].T, np.maximum(row_sums(words > 0), 1)
-    return (common >= rules.similarity * np.maximum(sizes[:, None], sizes)) * np.int16(
-        min(rules.similar_gap, _NEVER)
-    )
+    has[:, 0] = 0
+    enough = has @ has.T >= rules.similarity * np.maximum(row_sums(words > 0), 1)
+    return Gap(enough & enough.T, rules.similar_gap)
 
 
 def uncrowd(order: np.ndarray, pairs: Pairs, rules: Rules, batch: int) -> np.ndarray:
@@ -98,28 +103,31 @@ def leave_room(order: np.ndarray, authors: np.ndarray, gap: int) -> np.ndarray:
     return order[np.argsort(np.minimum(wanted, np.maximum(latest, wanted / 2)), kind="stable")]
 
 
-def spread(order: np.ndarray, gaps: Sequence[np.ndarray], held: np.ndarray) -> np.ndarray:
+def spread(order: np.ndarray, gaps: Sequence[Gap], held: np.ndarray) -> np.ndarray:
     """Take the best post that keeps its gaps; if none does, the best that breaks the last rules only.
 
-    `held` posts start as if they broke the first rule.
+    `held` posts start as if they broke the first rule. Sets of posts are integers, the best post lowest.
     """
     size = len(order)
-    # needs[post, rule, other]: the positions until `other` may follow `post`.
-    needs = np.stack(gaps, axis=1).astype(np.int32)
-    needs[np.arange(size), :, np.arange(size)] = 0
-    binds = needs.reshape(size, -1).any(1).tolist()
-    free_at = np.zeros((len(gaps), size), np.int32)
-    free_at[0] = held * _NEVER
-    any_at, weights = free_at[0].tolist(), 2 ** np.arange(len(gaps))[::-1]
-    left, placed = order.tolist(), []
+    clashes = [_as_sets(gap.between[order][:, order]) for gap in gaps]
+    barred = [_as_sets(held[None, order]) * size, *([0] * size for _ in gaps[1:])]  # by rule and position
+    left, placed = (1 << size) - 1, []
     for position in range(size):
-        index = next((index for index, post in enumerate(left) if any_at[post] <= position), None)
-        post = left.pop(int((weights @ (free_at[:, left] > position)).argmin()) if index is None else index)
-        placed.append(post)
-        if binds[post]:
-            np.maximum(free_at, needs[post] + (position + 1), out=free_at)
-            any_at = free_at.max(0).tolist()
-    return np.array(placed)
+        free = left
+        for at in barred:
+            free = free & ~at[position] or free
+        best = free & -free
+        left ^= best
+        placed.append(best.bit_length() - 1)
+        for gap, others, at in zip(gaps, clashes, barred, strict=True):
+            if clashing := others[placed[-1]] & left:
+                for later in range(position + 1, min(position + 1 + gap.positions, size)):
+                    at[later] |= clashing
+    return order[placed]
+
+
+def _as_sets(rows: np.ndarray) -> list[int]:
+    return [int.from_bytes(row, "little") for row in np.packbits(rows, axis=1, bitorder="little")]
 
 
 def share_network(order: np.ndarray, followed: np.ndarray, share: float) -> np.ndarray:

@@ -38,8 +38,11 @@ def write_rows(
     folder: Path,
     progress: Callable[[str], None],
     split: bool = True,
-) -> None:
-    """Fill `folder` with a sub-folder for each of `PARTS`, `POOLS` and `CONTENTS`. Unsplit, all is `gate`."""
+) -> State:
+    """Fill `folder` with a sub-folder for each of `PARTS`, `POOLS` and `CONTENTS`. Unsplit, all is `gate`.
+
+    Returns the state at the log's end.
+    """
     table = examples.table
     columns = {str(name): table[name].to_numpy() for name in table}
     columns["part"], columns["pooled"] = np.full(len(table), PARTS.index("gate")), np.zeros(len(table), bool)
@@ -53,8 +56,11 @@ def write_rows(
     state = State(store.settings)
     writer = _Writer(state, plugins.features(store.settings), sorted(surfaces), folder)
     told = 0
-    for indices in _moments(state, Log(store).replay(snapshot), table, exact=examples.sampled):
+    for indices, newest_at in _moments(state, Log(store).replay(snapshot), table, exact=examples.sampled):
         due = {name: column[indices] for name, column in columns.items()}
+        # Under the events clock a request's "now" is the newest event, however long ago that was.
+        asked = newest_at if examples.sampled and store.settings.clock == "events" else due["at"]
+        due["now"] = np.where(due["ranked_at"] >= 0, due["ranked_at"], asked)
         if examples.sampled:
             for index in range(len(indices)):
                 writer.engagement({name: column[index : index + 1] for name, column in due.items()})
@@ -66,6 +72,7 @@ def write_rows(
         if (percent := 100 * int(indices[0]) // len(table)) >= told + 10:
             progress(f"replaying the log: {(told := percent)}%")
     writer.close()
+    return state
 
 
 def _parts(at: np.ndarray, positive: np.ndarray) -> np.ndarray:
@@ -83,14 +90,18 @@ def _pooled(parts: np.ndarray) -> np.ndarray:
     return pooled
 
 
-def _moments(state: State, log: Iterator[Entries], table: pd.DataFrame, exact: bool) -> Iterator[np.ndarray]:
-    """Fold the log, and pause with the indices of the examples that are due."""
+def _moments(
+    state: State, log: Iterator[Entries], table: pd.DataFrame, exact: bool
+) -> Iterator[tuple[np.ndarray, int]]:
+    """Fold the log, and pause with the indices of the examples that are due, and the newest time folded."""
     at, ranked_seq = table["at"].to_numpy(), table["ranked_seq"].to_numpy()
     position = first = 0
+    newest = np.zeros(1, np.int64)
     for entries in log:
         if not len(entries):
             continue
         known, seqs = np.ascontiguousarray(entries.rows["known_at"]), entries.rows["seq"]
+        newest = np.maximum.accumulate(np.append(newest[-1], entries.rows["at"]))
         due = np.arange(first, np.searchsorted(at, known[-1], side="right"))
         cuts = np.searchsorted(known, at[due])
         served = ranked_seq[due] >= 0
@@ -105,10 +116,8 @@ def _moments(state: State, log: Iterator[Entries], table: pd.DataFrame, exact: b
             state.fold(entries[folded:stop])
             folded = stop
             for piece in range(start, end, _SLICE_ENTRIES):
-                yield due[order[piece : min(piece + _SLICE_ENTRIES, end)]]
+                yield due[order[piece : min(piece + _SLICE_ENTRIES, end)]], int(newest[stop])
         first += len(due)
-        if first == len(at):
-            return
         state.fold(entries[folded:])
         position += len(entries)
 
@@ -138,16 +147,17 @@ class _Writer:
     def impressions(self, due: Columns) -> None:
         """A viewer's impressions on one surface, in one slice, make a request."""
         rows = self._state.posts.rows(due["post"])
-        known = np.flatnonzero(self._state.posts.flags[rows] & Flag.ARRIVED)
-        if not len(known):
+        arrived = np.flatnonzero(self._state.posts.flags[rows] & Flag.ARRIVED)
+        if not len(arrived):
             return
         keys = (due["viewer"], due["ranked_at"], np.unique(due["surface"], return_inverse=True)[1])
-        order = known[np.lexsort([key[known] for key in keys])]
+        order = arrived[np.lexsort([key[arrived] for key in keys])]
         first = np.append(True, np.any([np.diff(key[order]) for key in keys], axis=0))
         first |= (np.arange(len(order)) - np.flatnonzero(first)[np.cumsum(first) - 1]) % _REQUEST_ROWS == 0
         viewers = self._viewers({name: column[order[first]] for name, column in due.items()})
         pairs = Pairs(viewers, rows[order], np.cumsum(first) - 1)
-        self._add(due["part"][0], pairs, labels=due["labels"][order], position=due["position"][order])
+        known = {name: due[name][order] for name in ("labels", "position")}
+        self._add(due["part"][0], pairs, due["at"][order[first]], **known)
 
     def engagement(self, due: Columns) -> None:
         """The post, then its negatives. One that no source offered gets none, and teaches retrieval alone."""
@@ -162,13 +172,13 @@ class _Writer:
             picks = np.append(np.flatnonzero(chosen), drawn)
             rows, log_q = pool[picks], np.log(q[picks])
         labels = due["labels"] * (np.arange(len(rows)) == 0)
-        self._add(due["part"][0], Pairs(viewers, rows), labels=labels, log_q=log_q)
+        self._add(due["part"][0], Pairs(viewers, rows), due["at"], labels=labels, log_q=log_q)
 
     def pool(self, due: Columns) -> None:
         """An even sample of a request's candidates, on which the light ranker imitates the heavy one."""
         viewers = self._viewers(due)
         if len(rows := self._random(due).permutation(offered(viewers))[:_POOL_ROWS]):
-            self._add(len(PARTS), Pairs(viewers, rows))
+            self._add(len(PARTS), Pairs(viewers, rows), due["at"])
 
     def close(self) -> None:
         self._write_contents()
@@ -180,16 +190,16 @@ class _Writer:
         return np.random.default_rng([self._state.settings.training.seed, abs(due["at"][0]), due["post"][0]])
 
     def _viewers(self, due: Columns) -> Viewers:
-        now = np.where(due["ranked_at"] >= 0, due["ranked_at"], due["at"])
-        return Viewers(self._state, due["viewer"].tolist(), now.tolist(), [s or None for s in due["surface"]])
+        surfaces = [name or None for name in due["surface"]]
+        return Viewers(self._state, due["viewer"].tolist(), due["now"].tolist(), surfaces)
 
-    def _add(self, part: int, pairs: Pairs, **known: np.ndarray) -> None:
+    def _add(self, part: int, pairs: Pairs, at: np.ndarray, **known: np.ndarray) -> None:
         state, viewers = self._state, pairs.viewers
         inputs = viewer_inputs(viewers, state.actions)
         requests = {
             "size": np.bincount(pairs.viewer),
             "viewer": viewers.numbers,
-            "at": viewers.now,
+            "at": at,
             "surface": np.array([name or "" for name in viewers.surfaces], object),
             "history": self._versions(viewers.history[:, :ATTENDED]),
             "history_action": inputs["history_action"]().astype(np.int8),

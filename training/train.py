@@ -21,6 +21,7 @@ from ..data.store.database import Store, read_head
 from ..data.times import format_time
 from ..models.bundle import Bundle, Manifest, encoder_name
 from ..models.features import SCHEMA, Features
+from ..models.snapshot import save as save_snapshot
 from ..rankers.formula import BASELINES
 from . import metrics
 from .examples import engagement_bits, find_examples
@@ -64,11 +65,14 @@ def prepare(store: Store, folder: Path, progress: Progress) -> None:
     settings = store.settings
     progress("reading the log")
     with store.snapshot() as snapshot:
-        examples = find_examples(snapshot, settings, store.now(read_head(snapshot)))
+        head = read_head(snapshot)
+        examples = find_examples(snapshot, settings, store.now(head))
         found = int(np.count_nonzero(examples.table["labels"].to_numpy() & engagement_bits(settings.actions)))
         if found < settings.training.min_positives + 2:
             raise too_little(settings, found)
-        write_rows(store, snapshot, examples, folder, progress)
+        state = write_rows(store, snapshot, examples, folder, progress)
+    state.seq = head.seq
+    save_snapshot(store, head, state)  # spares the next server's start the same fold
     if not all(any((folder / part).iterdir()) for part in (*PARTS, POOLS)):
         raise FeedloomError(
             "cannot split the actions by time, so every model was skipped: they share too few instants, or come "

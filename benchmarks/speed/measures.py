@@ -1,0 +1,136 @@
+"""What is measured on a running server."""
+
+import statistics
+import time
+from collections import defaultdict
+from functools import cache
+
+import lightgbm
+import numpy as np
+
+from .load import Traffic
+
+LOADS = (0.25, 0.5, 0.75, 1.0, 1.5, 3.0)
+"""As multiples of saturation."""
+
+
+@cache
+def _booster():
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(20_000, 40))
+    labels = np.sin(rows).sum(1) + rng.normal(size=len(rows))
+    options = {"num_leaves": 31, "num_threads": 1, "verbose": -1}
+    return lightgbm.train(options, lightgbm.Dataset(rows, labels), 100), rows[:1500]
+
+
+def yardstick():
+    """The milliseconds of one single-threaded LightGBM predict: 100 trees × 31 leaves on 1,500 × 40."""
+    booster, rows = _booster()
+    times = []
+    for _ in range(40):
+        began = time.perf_counter()
+        booster.predict(rows, num_threads=1)
+        times.append(1000 * (time.perf_counter() - began))
+    return statistics.median(times)
+
+
+def summary(answers):
+    served = [answer for answer in answers if answer.status == 200]
+    refused = [answer for answer in answers if answer.status != 200]
+    assert all(answer.retry_after for answer in refused)
+    p50, p99 = np.percentile([answer.ms for answer in served], [50, 99])
+    return {
+        "requests": len(answers),
+        "p50": p50,
+        "p99": p99,
+        "light": sum("overload" in answer.body["degraded"] for answer in served) / len(answers),
+        "refused": len(refused) / len(answers),
+    }
+
+
+async def measure(server, users, actions, seconds):
+    traffic = Traffic(server, users, actions)
+    async with traffic.session:
+        found, yardsticks = {}, [yardstick()]
+        for part in (first_pages, stages, cheap_pages, hard_viewers, events):
+            found |= await part(traffic, seconds)
+            yardsticks.append(yardstick())
+    memory = {"ready_seconds": server.ready_seconds, "peak_mb": server.peak_mb()}
+    return found | memory | {"yardstick": statistics.median(yardsticks)}
+
+
+def asks(viewers, **query):
+    return [{"viewer": viewer, **query} for viewer in viewers]
+
+
+async def first_pages(traffic, seconds):
+    """No timeline is built beforehand, so most of these requests also rebuild one."""
+    await traffic.closed_loop(traffic.read, asks(traffic.viewers(200)), 1)
+    answers, took = await traffic.closed_loop(traffic.read, asks(traffic.viewers(30 * seconds)), 2)
+    saturation, curve = len(answers) / took, {}
+    assert all(answer.body["model"]["ranker"] == "heavy" for answer in answers)
+
+    async def at(load, seconds):
+        queries = asks(traffic.viewers(round(load * saturation * seconds)))
+        return summary(await traffic.open_loop(queries, load * saturation))
+
+    for load in LOADS:
+        curve[load] = await at(load, seconds * (2 if load == 0.5 else 1 if load < 1 else 0.5))
+    await at(0.5, 2)
+    return {"saturation": saturation, "curve": curve, "recovered": await at(0.5, seconds / 2)}
+
+
+async def stages(traffic, seconds):
+    answers, _ = await traffic.closed_loop(traffic.read, asks(traffic.viewers(300), trace="true"), 1)
+    rows = defaultdict(list)
+    for answer in answers:
+        for row in answer.body["trace"]:
+            rows[row["name"]].append(row)
+        rest = answer.ms - sum(row["ms"] for row in answer.body["trace"])
+        rows["HTTP, auth and hydration"].append({"in": 0, "out": 0, "ms": rest})
+    return {
+        "stages": {
+            name: {key: statistics.median(row[key] for row in each) for key in ("in", "out", "ms")}
+            for name, each in rows.items()
+        }
+    }
+
+
+async def cheap_pages(traffic, seconds):
+    """Pages two to five of For You, then Following, for viewers who have just read a page."""
+    viewers = traffic.viewers(10 * seconds)
+    answers, later = [await traffic.read(query) for query in asks(viewers)], []
+    for _ in range(4):
+        cursors = [answer.body["next_cursor"] for answer in answers]
+        queries = [{"viewer": viewer, "cursor": at} for viewer, at in zip(viewers, cursors, strict=True)]
+        later += (answers := await traffic.open_loop(queries, 80))
+    following = await traffic.open_loop(asks(viewers * 2, feed="following"), 80)
+    return {"later": summary(later), "following": summary(following)}
+
+
+async def hard_viewers(traffic, seconds):
+    """One request at a time. A follow voids a timeline, so each viewer's first read rebuilds theirs."""
+    wide = [traffic.new_id() for _ in range(10)]
+    for viewer in wide:
+        follows = [{"type": "follow", "user_id": viewer, "target_id": id} for id in traffic.anyone(5000)]
+        for start in range(0, len(follows), 1000):
+            await traffic.send(follows[start : start + 1000])
+    found = {}
+    for name, viewers, rounds in (("wide", wide, 10), ("rebuilt", traffic.anyone(200), 1)):
+        answers = []
+        for feed in ("for_you", "following"):
+            await traffic.send([{"type": "follow", "user_id": id, "target_id": traffic.new_id()} for id in viewers])
+            answers += [await traffic.read(query) for query in asks(viewers * rounds, feed=feed)]
+        found[name] = summary(answers)
+    return found
+
+
+async def events(traffic, seconds):
+    found = {}
+    for size, batches in ((1, 1000), (100, 150), (1000, 40)):
+        made = traffic.events(size * batches)
+        stored, took = await traffic.closed_loop(
+            traffic.send, [made[start : start + size] for start in range(0, len(made), size)], 4
+        )
+        found[size] = sum(stored) / took
+    return {"events_per_second": found}

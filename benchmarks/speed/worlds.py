@@ -1,0 +1,94 @@
+"""Simulated homes, imported and trained by the real commands, and a server on one."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from feedloom.data.settings import load_settings
+from feedloom.data.store.database import Store
+from feedloom.models.live import Live
+
+LARGE = {"users": 100_000, "follows": 10_000_000, "posts": 1_000_000, "actions": 5_000_000}
+SCALES = {"usual": 10, "large": 1}
+
+
+class Server(NamedTuple):
+    url: str
+    key: str
+    pid: int
+    ready_seconds: float
+
+    def peak_mb(self):
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) // 1024
+
+
+def command(home, *arguments):
+    return [sys.executable, "-m", "feedloom", "--home", str(home), *map(str, arguments)]
+
+
+def timed(home, *arguments):
+    """A command's report, its times, and the peak memory of its largest process."""
+    began = time.monotonic()
+    with subprocess.Popen(command(home, *arguments), stdout=subprocess.PIPE) as process:
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"feedloom {arguments[0]} failed")
+    return {
+        "seconds": time.monotonic() - began,
+        "cpu_seconds": usage.ru_utime + usage.ru_stime,
+        "peak_mb": usage.ru_maxrss // 1024,
+        "report": json.loads(output) if "--json" in arguments else None,
+    }
+
+
+def prepare(folder, name):
+    """Returns the home and what each step cost. A step that an earlier run finished is not repeated."""
+    home, tables, record = folder / name, folder / f"{name}-tables", folder / f"{name}.json"
+    home.mkdir(parents=True, exist_ok=True)
+    # Naming the ranker makes the full funnel serve, whatever the gate says.
+    (home / "feedloom.toml").write_text('clock = "events"\n[for_you]\nranker = "heavy"\n')
+    sizes = [f"--{option}={size // SCALES[name]}" for option, size in LARGE.items()]
+    steps = {
+        "simulate": ["simulate", tables, *sizes, "--days=28", "--end=2026-06-28T12:00:00Z"],
+        "import": ["import", tables, "--json"],
+        "train": ["train", "--json"],
+    }
+    costs = json.loads(record.read_text()) if record.exists() else {}
+    for step, arguments in steps.items():
+        if step not in costs:
+            costs[step] = timed(home, *arguments)
+            record.write_text(json.dumps(costs))
+    return home, costs
+
+
+def activity(home):
+    """Each user's id and number of actions. The first call also leaves the snapshot that a start loads."""
+    with closing(Store(load_settings(home))) as store, store.connect() as connection:
+        live = Live(store)
+        live.start()
+        numbers, ids = zip(*connection.exec_driver_sql("SELECT id, public_id FROM users"), strict=True)
+        users = live.state.users
+        return list(ids), users.did[users.rows(list(numbers))].sum(1)
+
+
+@contextmanager
+def serving(home):
+    key = subprocess.check_output(command(home, "keys", "create", "--scope", "admin"), text=True).strip()
+    log, began = home / "serve.log", time.monotonic()
+    with log.open("w") as file, subprocess.Popen(command(home, "serve", "--port", 0), stderr=file) as process:
+        try:
+            while "serving on " not in (text := log.read_text()):
+                if process.poll() is not None:
+                    sys.exit(text)
+                time.sleep(0.05)
+            url = text.partition("serving on ")[2].partition('"')[0]
+            yield Server(url, key, process.pid, time.monotonic() - began)
+        finally:
+            process.terminate()
