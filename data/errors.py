@@ -24,5 +24,7 @@ def describe(errors: Iterable[Mapping[str, Any]], skip: int = 0) -> str:
         what = error["msg"].removeprefix("Value error, ")[:300]
         if error["type"] == "extra_forbidden":
             what = "unknown name; check its spelling or remove it"
+        elif r"[^\x00-\x1f]" in what:
+            what = "cannot hold tabs, line breaks or other control characters"
         lines.append(f"{where}: {what}" if where else what)
     return "; ".join(lines).encode(errors="replace").decode()

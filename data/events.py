@@ -1,6 +1,7 @@
 """The one vocabulary of the API and of imports."""
 
 import unicodedata
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -14,6 +15,7 @@ from pydantic import (
     TypeAdapter,
     ValidationError,
     WithJsonSchema,
+    WrapValidator,
     model_validator,
 )
 
@@ -37,6 +39,13 @@ def _no_bool(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("expected a number, not true or false")
     return value
+
+
+def _one_complaint(value: object, validate: Callable[[object], object]) -> object:
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError("expected a finite number, text of up to 1,000 characters, true or false") from None
 
 
 def _digits(value: object) -> object:
@@ -65,10 +74,10 @@ Name = Annotated[
 ]
 Names = Annotated[list[Name], Field(max_length=MAX_LIST)]
 Number = Annotated[float, Field(strict=True, ge=-1e30, le=1e30)]
-Attributes = Annotated[
-    dict[Name, StrictBool | Number | Annotated[str, Field(max_length=1000)] | None],
-    Field(max_length=MAX_LIST),
+Attribute = Annotated[
+    StrictBool | Number | Annotated[str, Field(max_length=1000)] | None, WrapValidator(_one_complaint)
 ]
+Attributes = Annotated[dict[Name, Attribute], Field(max_length=MAX_LIST)]
 
 
 class _Event(BaseModel):
