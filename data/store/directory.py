@@ -9,7 +9,7 @@ from ..ids import tombstone
 from .schema import core
 from .sql import among
 
-_BY_PUBLIC_ID: dict[Table, Select[Any]] = {
+_BY_PUBLIC_ID: dict[Table, Select[*tuple[Any, ...]]] = {
     core.users: select(core.users.c.id, core.users.c.public_id).where(among(core.users.c.public_id, "ids")),
     core.posts: select(core.posts).where(among(core.posts.c.public_id, "ids")),
 }
@@ -17,7 +17,7 @@ _BY_PUBLIC_ID: dict[Table, Select[Any]] = {
 
 def find(
     connection: Connection, table: Table, public_ids: Collection[str], erasure_keys: str = ""
-) -> dict[str, Row[Any]]:
+) -> dict[str, Row[*tuple[Any, ...]]]:
     """The rows of `users` or `posts` with these ids. Given the head's keys, erased ids find theirs too."""
     if not public_ids:
         return {}

@@ -52,7 +52,7 @@ class Edges:
     def describe(self, event: EdgeEvent, entry: Entry) -> Body | None:
         """Fill in a blank entry from its event, and return the entry's body."""
         batch = self.batch
-        if type(event) is Action:  # isinstance is slow on pydantic's classes
+        if type(event) is not Relation and isinstance(event, Action):  # pydantic is slow to say no
             if event.action not in batch.settings.actions:
                 raise FeedloomError(
                     f"action {event.action!r} is unknown; declare it under [actions] in feedloom.toml"
