@@ -124,11 +124,11 @@ def quotas(sources: Sequence[Source], total: int) -> list[int]:
 
 
 def select(found: Sequence[np.ndarray], limits: Sequence[int], size: int) -> np.ndarray:
-    """Share out the places. `found` holds indices below `size`; the result has a bit for each of their sources."""
+    """Share out the places. `found` holds indices below `size`; each gets a bit for each source."""
     bits = np.zeros(size, np.int64)
     for index, (each, limit) in enumerate(zip(found, limits, strict=True)):
         bits[each[:limit]] |= 1 << index
-    # Overlaps and unused quota leave places over. The sources that have more share them, then take them in order.
+    # Overlaps and unused quota leave places. Sources that have more share them, then take them in order.
     for evenly in (True, False):
         for index, each in enumerate(found):
             spare = sum(limits) - np.count_nonzero(bits)

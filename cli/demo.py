@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 _HOME, _HOST, _PORT = ".feedloom-demo", "127.0.0.1", 8000
+_SETTINGS = 'clock = "events"\n\n[for_you]\nranker = "heavy"  # the console breaks down its predictions\n'
 _MARK = "demo"
 """A file in the home folder. It holds the world's end, so that an interrupted run makes the same one."""
 
@@ -73,7 +74,7 @@ def _settings(home: Path) -> "Settings":
         if home.exists() and any(home.iterdir()):
             raise FeedloomError(f"{home} holds other files; give the demo an empty folder with --home")
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (home / "feedloom.toml").write_text('clock = "events"\n')
+        (home / "feedloom.toml").write_text(_SETTINGS)
         (home / _MARK).write_text(str(wall_clock()))
     embedded = {"database_url": None, "redis_url": None, "redis_cluster": False}
     return load_settings(home, **embedded, fanout={"queue": "redis"}, tracking={"url": None})

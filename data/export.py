@@ -1,6 +1,6 @@
 """`feedloom export`: the log, as the events that would write it again."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Any
 
 import orjson
@@ -44,7 +44,7 @@ _ERASED_POSTS = select(_posts.public_id).where(
 )
 
 
-def export_events(store: Store, *, user: str | None = None) -> Iterator[dict[str, Any]]:
+def export_events(store: Store, *, user: str | None = None) -> Generator[dict[str, Any], None, None]:
     """Every event with its `known_at`, in replay order, as of one moment. With `user`, only theirs."""
     with store.snapshot() as connection:
         names = dict(connection.execute(select(core.names)).all())

@@ -45,7 +45,7 @@ def encoder_name(settings: Settings) -> str:
 class Bundle:
     manifest: Manifest
     graphs: dict[str, bytes]
-    """ONNX: `light` and `heavy`, and `post_tower` and `viewer_tower` unless there was too little to train them."""
+    """ONNX: `light` and `heavy`, and `post_tower` and `viewer_tower` if there was enough to train them."""
 
     def to_bytes(self) -> bytes:
         buffer = io.BytesIO()

@@ -47,7 +47,7 @@ class Entries:
     rows: np.ndarray
     documents: dict[int, Body] = field(default_factory=dict)
     """By `seq`: the post's content or the user's profile, as that entry left it."""
-    facts: dict[int, Row[Any]] = field(default_factory=dict)
+    facts: dict[int, Sequence[Any]] = field(default_factory=dict)
     """By post: its ids and links, which never change."""
 
     def __len__(self) -> int:

@@ -17,6 +17,7 @@ SCHEMA = 1
 
 _PRIOR = 3.0  # a lift takes about this many occurrences to move
 _COSTLY = ("like_recent", "like_rejected", "near_history", "near_rejected")
+_NEAR_AGES = 0.5 ** (np.subtract.outer(np.arange(16), np.arange(16)) ** 2.0)
 _KINDS = {"reply": Flag.REPLY, "quote": Flag.QUOTE, "media": Flag.MEDIA}
 
 
@@ -42,11 +43,17 @@ def _feature(members: Callable[[State], Iterable[str]] | None = None) -> Callabl
 
 
 def _actions(state: State) -> list[str]:
-    return [name for name in state.actions if name not in PASSIVE]
+    """A lift is 0 while nobody has done the action."""
+    done = zip(state.actions, state.totals.tolist(), strict=True)
+    return [name for name, total in done if total and name not in PASSIVE]
 
 
 def _log_hours(millis: np.ndarray) -> np.ndarray:
     return np.log(np.clip(millis, 0, 3650 * DAY) / HOUR + 0.02)
+
+
+def _age_bin(millis: np.ndarray) -> np.ndarray:
+    return (_log_hours(millis) + 4).astype(np.int64)
 
 
 def _signed_hours(millis: np.ndarray) -> np.ndarray:
@@ -57,6 +64,14 @@ def _last_active(pairs: Pairs) -> np.ndarray:
     return pairs.users.active_at[pairs.viewers.rows][pairs.viewer]
 
 
+def _stirred(pairs: Pairs, rows: np.ndarray) -> np.ndarray:
+    return np.maximum(pairs.posts.created[rows], pairs.posts.engaged_at[rows])
+
+
+def _later(times: np.ndarray, than: np.ndarray) -> np.ndarray:
+    return np.log1p(len(times) - np.searchsorted(np.sort(times), than, side="right"))
+
+
 def _lift(state: State, counts: np.ndarray, action: str) -> np.ndarray:
     """Occurrences over those expected from the impressions, smoothed. With no impressions, a log count."""
     index, seen = state.actions.index(action), state.totals[state.seen]
@@ -64,9 +79,11 @@ def _lift(state: State, counts: np.ndarray, action: str) -> np.ndarray:
     return np.log((counts[:, index] + _PRIOR) / (expected + _PRIOR))
 
 
-def _taste(pairs: Pairs, same: tuple[Match, np.ndarray], part: slice, done: np.ndarray) -> np.ndarray:
-    """How much more often than is usual for them the viewer did this to posts with these tokens."""
-    in_history, shown = same
+def _taste(pairs: Pairs, part: slice, same: Callable[[], tuple[Match, np.ndarray]]) -> np.ndarray:
+    """How much more often than is usual for them the viewer engaged with posts that have these tokens."""
+    if not pairs.tokens[:, part.start].any():
+        return np.zeros(len(pairs))
+    (in_history, shown), done = same(), pairs.viewers.liked
     rate = np.minimum(done.sum(1) / np.maximum((pairs.viewers.impressions > 0).sum(1), 1), 1)
     lifts = np.log((in_history(done) + 1) / (shown * rate[pairs.viewer, None].astype(np.float32) + 1))
     return row_sums(lifts) / np.maximum(row_sums(pairs.tokens[:, part] > 0), 1)
@@ -114,7 +131,19 @@ def age(pairs: Pairs) -> np.ndarray:
 @_feature()
 def idle(pairs: Pairs) -> np.ndarray:
     """Hours since it was written or last gained an engager (log)."""
-    return _log_hours(pairs.now - np.maximum(pairs.created, pairs.posts.engaged_at[pairs.rows]))
+    return _log_hours(pairs.now - _stirred(pairs, pairs.rows))
+
+
+@_feature()
+def newer_posts(pairs: Pairs) -> np.ndarray:
+    """How many of the site's 2,048 newest posts are newer (log)."""
+    return _later(pairs.posts.created[pairs.state.newest.top()], pairs.created)
+
+
+@_feature()
+def livelier_posts(pairs: Pairs) -> np.ndarray:
+    """How many of them have been idle for less long (log)."""
+    return _later(_stirred(pairs, pairs.state.newest.top()), _stirred(pairs, pairs.rows))
 
 
 @_feature()
@@ -289,7 +318,19 @@ def age_at_visit(pairs: Pairs) -> np.ndarray:
 @_feature()
 def idle_at_visit(pairs: Pairs) -> np.ndarray:
     """The same, from when it last gained an engager."""
-    return _signed_hours(_last_active(pairs) - np.maximum(pairs.created, pairs.posts.engaged_at[pairs.rows]))
+    return _signed_hours(_last_active(pairs) - _stirred(pairs, pairs.rows))
+
+
+@_feature()
+def usual_age(pairs: Pairs) -> np.ndarray:
+    """The share of their engagements that went to posts of about this age (log)."""
+    viewers, bins = pairs.viewers, len(_NEAR_AGES)
+    then = _age_bin(viewers.history_at - pairs.posts.created[viewers.history])
+    then += bins * np.arange(len(viewers))[:, None]
+    counts = (
+        np.bincount(then[viewers.liked], minlength=bins * len(viewers)).reshape(-1, bins) @ _NEAR_AGES + 1
+    )
+    return np.log(counts / counts.sum(1, keepdims=True))[pairs.viewer, _age_bin(pairs.now - pairs.created)]
 
 
 @_feature()
@@ -320,24 +361,25 @@ def co_engagement(pairs: Pairs) -> np.ndarray:
 @_feature()
 def tag_affinity(pairs: Pairs) -> np.ndarray:
     """Their engagement with its tags, over what their impressions would lead one to expect (log)."""
-    return _taste(pairs, pairs.same_tags, TAG_TOKENS, pairs.viewers.liked)
+    return _taste(pairs, TAG_TOKENS, lambda: pairs.same_tags)
 
 
 @_feature()
 def tag_rejections(pairs: Pairs) -> np.ndarray:
     """Their recent rejections of posts with its tags (log)."""
-    return np.log1p(row_sums(pairs.same_tags[0](pairs.viewers.rejected)))
+    rejected = pairs.viewers.rejected
+    return np.log1p(row_sums(pairs.same_tags[0](rejected))) if rejected.any() else np.zeros(len(pairs))
 
 
 @_feature()
 def attribute_affinity(pairs: Pairs) -> np.ndarray:
     """As `tag_affinity`, for its attributes; numbers count by their magnitude."""
-    return _taste(pairs, pairs.same_categories, CATEGORY_TOKENS, pairs.viewers.liked)
+    return _taste(pairs, CATEGORY_TOKENS, lambda: pairs.same_categories)
 
 
 @_feature(lambda state: state.post_numbers)
 def attribute_taste(pairs: Pairs, name: str) -> np.ndarray:
-    """For each numeric attribute, how far it lies toward the posts that they engaged with, from those they saw."""
+    """How far each numeric attribute lies toward the posts that they engaged with, from those they saw."""
     viewers, names = pairs.viewers, pairs.state.post_numbers
     if name not in names:
         return np.zeros(len(pairs))
@@ -358,6 +400,18 @@ def interest_match(pairs: Pairs) -> np.ndarray:
         if traits.any()
         else np.zeros(len(pairs))
     )
+
+
+@_feature()
+def word_affinity(pairs: Pairs) -> np.ndarray:
+    """How much commoner its words are in the posts that they engaged with than on the site (log)."""
+    return row_sums(pairs.word_lifts) / 4
+
+
+@_feature()
+def best_word(pairs: Pairs) -> np.ndarray:
+    """The same, for the one word that stands out most."""
+    return pairs.word_lifts.max(1)
 
 
 @_feature()

@@ -26,7 +26,7 @@ _BEHIND = Gauge(
     "Log entries that the live state has yet to fold",
     multiprocess_mode="livemax",
 )
-_SHOWN = ("like", "reply", "repost")
+_SHOWN: Sequence[str] = ("like", "reply", "repost")
 _POLL_SECONDS = 0.1
 _STEP = 2000  # entries folded at once; requests take their turn between steps
 _SNAPSHOT_EVERY = 200_000

@@ -187,6 +187,15 @@ class Pairs:
         return word_weights(self.state, self.tokens[:, WORD_TOKENS])
 
     @cached_property
+    def word_lifts(self) -> np.ndarray:
+        words, counts, liked = self.tokens[:, WORD_TOKENS], self.state.word_counts, self.viewers.liked
+        if not words.any():
+            return np.zeros(words.shape, np.float32)
+        rate = (liked.sum(1) / max(counts[0], 1)).astype(np.float32)[self.viewer, None]
+        expected = counts.take(words).astype(np.float32) * rate
+        return np.log((self.same_words(liked) + 1) / (expected + 1)) * (words > 0)
+
+    @cached_property
     def history_word_weights(self) -> np.ndarray:
         return word_weights(self.state, self.posts.tokens[self.viewers.history, WORD_TOKENS])
 

@@ -16,7 +16,7 @@ from .pairs import TAG_TOKENS, WORD_TOKENS, Pairs
 
 
 class Posts:
-    """What a plug-in feature is given. It shows only what was known at the time, in training as in serving."""
+    """What a plug-in feature is given. It shows what was known at the time, in training as in serving."""
 
     def __init__(self, pairs: Pairs, features: Features) -> None:
         self._pairs, self._features = pairs, features

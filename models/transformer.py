@@ -70,7 +70,7 @@ class Transformer:
                 Path(name, file) if Path(name).is_dir() else Path(hf_hub_download(name, file))
                 for file in ("tokenizer.json", "onnx/model.onnx")
             )
-            tokenizer = Tokenizer.from_file(str(tokenizer_file))
+            tokenizer: Any = Tokenizer.from_file(str(tokenizer_file))
             tokenizer.no_padding()
             return tokenizer, Graph(model_file.read_bytes())
         except Exception as error:

@@ -142,7 +142,7 @@ class Funnel:
         return Reranked(order, scores, multipliers)
 
     def _score(self, request: Request, pairs: Pairs, most: str) -> Scores:
-        """By the best ranker that works, up to `most`: heavy falls back to light, and light to the formula."""
+        """By the best ranker that works, up to `most`: heavy, else light, else the formula."""
         if request.model and request.ranker != "formula" and len(pairs):
             runtime, weights = request.model.runtime, request.settings.actions
             if most == request.ranker == "heavy":

@@ -136,7 +136,7 @@ class Pager:
         return page._replace(next=Place(*handle, *page.next[3:]))
 
     def admit(self, entries: Sequence[Entry], anew: bool) -> list[Entry]:
-        """The last word, from SQL. Only a post served `anew` must also be one that the viewer has not seen."""
+        """The last word, from SQL. Only a post served `anew` must also be unseen by the viewer."""
         request, reader = self.request, self.request.reader
         self.shown |= reader.visible([entry.post for entry in entries if entry.post not in self.shown])
         acted = (
@@ -197,7 +197,7 @@ class Pager:
         return Ranking(self.request.version(ranker), ranker, self._live.state.seq, self.request.now)
 
     def _onward(self, place: Place, step: int) -> Iterator[tuple[Entry | None, Place | None]]:
-        """Each admissible entry with the place after it. Last comes no entry, and no place if that is the end."""
+        """Each admissible entry with the place after it. Last comes no entry, and at the end no place."""
         scroll, budget = self.scroll, SCAN_BUDGET
         while place.offset < len(scroll.posts) and budget > 0:
             number, start = divmod(place.offset, scroll.batch_size)

@@ -86,7 +86,7 @@ def similar_text(pairs: Pairs, rules: Rules) -> Gap:
 
 
 def uncrowd(order: np.ndarray, pairs: Pairs, rules: Rules, batch: int) -> np.ndarray:
-    """Spacing can only vary what a batch holds, so an author's or a thread's surplus waits for a later one."""
+    """Spacing can only vary what a batch holds, so an author's or a thread's surplus waits for the next."""
     rounds = np.zeros(len(order), np.int64)
     if rules.author_gap:
         rounds = turns(pairs.author[order]) // max(batch // 10, 1)

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sqlalchemy import bindparam, delete, select
 
@@ -50,14 +50,14 @@ class ScrollStore:
         """Also says whether Redis took it."""
         id, cap, parts = secrets.token_urlsafe(9), PER_VIEWER if owner else ANONYMOUS, {_ROOT: root, **parts}
         with suppress(CacheDown), self._cache.use(counter := self._key(owner, "next")) as redis:
-            slot = (
-                redis.pipeline(transaction=False).incr(counter).expire(counter, LIFE_SECONDS).execute()[0]
-                % cap
-            )
-            key, fields = self._key(owner, slot), {f"{id}{part}": value for part, value in parts.items()}
-            redis.pipeline(transaction=False).delete(key).hset(key, mapping=fields).expire(
-                key, LIFE_SECONDS
-            ).execute()
+            batch = redis.pipeline(transaction=False)
+            batch.incr(counter)
+            batch.expire(counter, LIFE_SECONDS)
+            key = self._key(owner, slot := batch.execute()[0] % cap)
+            batch.delete(key)
+            batch.hset(key, mapping={f"{id}{part}": value for part, value in parts.items()})
+            batch.expire(key, LIFE_SECONDS)
+            batch.execute()
             return Handle(owner, id, slot), True
         handle = Handle(owner, id, _IN_SQL)
         with self._store.transaction() as connection:
@@ -76,7 +76,7 @@ class ScrollStore:
                 )
         else:
             with suppress(CacheDown), self._cache.use(key := self._key(handle.owner, handle.slot)) as redis:
-                values = redis.hmget(key, [handle.id + part for part in wanted])
+                values: Any = redis.hmget(key, [handle.id + part for part in wanted])
                 found = {part: value for part, value in zip(wanted, values, strict=True) if value is not None}
         if _ROOT not in found:
             raise _expired()
@@ -91,9 +91,11 @@ class ScrollStore:
                 )
                 return connection.execute(_READ, {"id": handle.id, "parts": [part], "now": 0}).one().value
         with suppress(CacheDown), self._cache.use(key := self._key(handle.owner, handle.slot)) as redis:
-            field = handle.id + part
-            pipeline = redis.pipeline(transaction=False).hsetnx(key, field, value).expire(key, LIFE_SECONDS)
-            return pipeline.hget(key, field).execute()[-1] or value
+            field, batch = handle.id + part, redis.pipeline(transaction=False)
+            batch.hsetnx(key, field, value)
+            batch.expire(key, LIFE_SECONDS)
+            batch.hget(key, field)
+            return batch.execute()[-1] or value
         raise _expired()
 
     def forget(self, owner: int) -> None:

@@ -1,4 +1,4 @@
-"""Gradient descent with early stopping, in one process or several, from the last checkpoint if there is one."""
+"""Gradient descent with early stopping, in one process or several, from the last checkpoint if any."""
 
 import copy
 import itertools
@@ -100,7 +100,8 @@ def catch_up(objective: Objective, train: Data, validation: Data) -> None:
             work += [(data, requests) for requests in batches]
     stepper = _Stepper(objective)
     for step, index in enumerate(random.permutation(len(work))):
-        stepper.step(*work[index], _RATE / 3 * min((step + 1) / 5, 1 - step / len(work)))
+        data, requests = work[index]
+        stepper.step(data, requests, _RATE / 3 * min((step + 1) / 5, 1 - step / len(work)))
 
 
 def newest(objective: Objective, train: Data, validation: Data) -> list[tuple[Data, np.ndarray]]:

@@ -71,19 +71,20 @@ def engagement_bits(weights: dict[str, float]) -> int:
     return sum(1 << bit for bit, name in enumerate(label_names(weights)) if is_engagement(name, weights))
 
 
-def _labelled(connection: Connection, settings: Settings, query: Select[Any]) -> pd.DataFrame:
+def _labelled(connection: Connection, settings: Settings, query: Select[*tuple[Any, ...]]) -> pd.DataFrame:
     names = [*_PAIR, "at", "known_at", "surface", "position", "request_id"]
     table = pd.DataFrame(connection.execute(query).all()[::-1], columns=names).drop_duplicates(_PAIR)
     table = table.astype(dict.fromkeys(names[:4], np.int64)).reset_index(drop=True)
     table["position"] = table["position"].astype(float).fillna(-1).clip(-1, 1000).astype(np.int16)
-    table["surface"] = table["surface"].map({0: "", **dict(connection.execute(select(core.names)).all())})
+    surfaces = {0: "", **dict(connection.execute(select(core.names)).all())}
+    table["surface"] = [surfaces[number] for number in table["surface"].tolist()]
     window = round(settings.training.attribution_minutes * MINUTE)
     times = table[["at", "known_at"]].to_numpy()
     actions = _actions(connection, settings, int(times.min(initial=1 << 62)) - window)
 
     # An app may report an impression after the action that it led to, so the window reaches both ways.
     done = table[[*_PAIR, "at"]].reset_index().merge(actions, on=_PAIR, suffixes=("", "_done"))
-    done["stands"] = done.groupby(["index", "bit"])["step"].transform("sum") > 0
+    done["stands"] = done.groupby(["index", "bit"])["step"].transform("sum").gt(0)
     done = done.loc[(done["at_done"] - done["at"]).abs() <= window]
     counted = done.loc[done["stands"] & (done["counts"] > 0)].drop_duplicates(["index", "bit"])
     labels, at = np.zeros(len(table), np.int64), times.min(1)
@@ -110,7 +111,9 @@ def _actions(connection: Connection, settings: Settings, since: int) -> pd.DataF
     with connection.execute(query, execution_options={"yield_per": 50_000}) as result:
         found = np.fromiter(chain.from_iterable(result), np.int64).reshape(-1, 7)
     actions = pd.DataFrame(found, columns=[*_PAIR, "at", "known_at", "bit", "step", "counts"])
-    return actions.assign(bit=actions["bit"].map(bits).astype(np.int64), step=np.sign(actions["step"]))
+    return actions.assign(
+        bit=actions["bit"].map(pd.Series(bits)).astype(np.int64), step=np.sign(actions["step"])
+    )
 
 
 def _with_pages(connection: Connection, table: pd.DataFrame) -> pd.DataFrame:

@@ -23,16 +23,17 @@ from .plan import Plan
 from .rows import Contents, read_rows
 
 
-def fit(folder: Path, device: torch.device) -> None:
+def fit(folder: Path, device: torch.device, towers: bool = True) -> None:
     plan, contents = Plan.load(folder), Contents(folder / "contents")
     train, validation = (
         Data(read_rows(folder / part, rank(), ranks()), contents, plan, device)
         for part in ("train", "validation")
     )
     torch.manual_seed(plan.seed)
-    ranking, retrieval = (kind(plan, shapes(plan, contents)).to(device) for kind in (Ranking, Retrieval))
+    sizes = shapes(plan, contents)
+    ranking, retrieval = Ranking(plan, sizes).to(device), Retrieval(plan, sizes).to(device)
     objectives = {"heavy": ranking, "towers": retrieval}
-    if not plan.vocabulary and not contents.embedding.size:
+    if not (towers and (plan.vocabulary or contents.embedding.size)):
         del objectives["towers"]
     courses = {}
     for name, objective in objectives.items():
@@ -62,7 +63,7 @@ def fit(folder: Path, device: torch.device) -> None:
 
 @torch.no_grad()
 def calibrate(ranking: Ranking, train: Data, validation: Data) -> None:
-    """Shift each head so that on the newest rows, scored as they are served, it predicts what was observed."""
+    """Shift each head so that on the newest rows, scored as served, it predicts what was observed."""
     heads = len(ranking.plan.heads)
     found = [(train.tensor(np.zeros((0, heads))),) * 3]
     for data, examples in newest(ranking, train, validation):
@@ -75,7 +76,7 @@ def calibrate(ranking: Ranking, train: Data, validation: Data) -> None:
         chance = (logits + shift).sigmoid()
         slope = total(((labels - chance) * mask).sum(0)) - shift
         shift += (slope / (total((chance * (1 - chance) * mask).sum(0)) + 1)).clamp(-1, 1)
-    ranking.network.bias += shift
+    ranking.network.bias.add_(shift)
 
 
 class _Served(nn.Module):

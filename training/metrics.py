@@ -59,7 +59,7 @@ def action_quality(viewers: np.ndarray, chances: np.ndarray, labels: np.ndarray)
     """One head on impressions. `calibration` is the mean prediction over the observed rate."""
     lists = np.unique(viewers, return_inverse=True)[1]
     beaten = np.sort(chances[~labels])
-    below = sum(np.searchsorted(beaten, chances[labels], side) for side in ("left", "right")) / 2
+    below = np.mean([np.searchsorted(beaten, chances[labels], side) for side in ("left", "right")], axis=0)
     bins = (
         places(np.zeros(len(chances), int), -chances) * min(10, len(chances)) // max(len(chances), 1)
     ).astype(int)

@@ -24,7 +24,7 @@ class Data:
         self.features = rows.matrix(plan.features)
         rows.features.clear()
         self.labels, self.mask = rows.labels(plan.bits), plan.mask(rows)
-        self.engaged = self.labels[:, plan.engaging].any(1)
+        self.engaged = self.labels[:, plan.engaging].sum(1) > 0
         self.posts = contents.index(rows.pairs["content"])
         self._history = contents.index(rows.requests["history"])
         self.popularity = np.log(np.bincount(self.posts[self.engaged], minlength=len(contents.tokens)) + 1.0)
@@ -39,7 +39,7 @@ class Data:
     def encode(self, content: Content, requests: np.ndarray, pairs: np.ndarray) -> tuple[Tensor, Viewer]:
         """These pairs' posts and these requests' viewers."""
         history, columns = self._history[requests], self.rows.requests
-        length = max(int(history.any(0).nonzero()[0].max(initial=0)) + 1, 1)
+        length = max(int(np.flatnonzero(history.any(0)).max(initial=0)) + 1, 1)
         distinct, index = np.unique(np.append(self.posts[pairs], history[:, :length]), return_inverse=True)
         vectors = content(
             *(self.tensor(t[distinct]) for t in (self._contents.tokens, self._contents.embedding))
@@ -103,7 +103,7 @@ class Ranking(nn.Module):
 
 
 class Retrieval(nn.Module):
-    """Pick the post that a viewer engaged with from the batch's others, and from those that they passed over."""
+    """Pick the post that a viewer engaged with from the batch's others, and those they passed over."""
 
     def __init__(self, plan: Plan, shapes: Shapes) -> None:
         super().__init__()
@@ -126,7 +126,7 @@ class Retrieval(nn.Module):
         count, pairs, owner = int(engaged.sum()), pairs[kept], data.tensor(owner[kept])
         posts, viewer = data.encode(self.network.content, requests, pairs)
         scores = self.network.viewer(viewer) @ self.network.post(posts).T * self.network.sharpness.exp()
-        # Popular posts turn up in more batches; without the log-Q correction they would be pushed away for it.
+        # Popular posts turn up in more batches; without the log-Q correction that would push them away.
         scores = scores - data.tensor(data.popularity[data.posts[pairs]])
         rows, columns = owner[:count], torch.arange(count, device=owner.device)
         right = scores[rows, columns]

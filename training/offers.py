@@ -5,7 +5,7 @@ import numpy as np
 from ..candidates.sources import SOURCES, Query, quotas, select
 from ..models.pairs import Viewers
 from ..models.state import State
-from ..models.tables import Flag
+from ..models.tables import Flag, Leaders
 
 _NEVER = Flag.DELETED | Flag.HIDDEN | Flag.REPOST
 _FLATTENING = 4  # places added to each rank, so that the very first do not take every draw
@@ -14,7 +14,11 @@ _FLATTENING = 4  # places added to each rank, so that the very first do not take
 def offered(viewers: Viewers) -> np.ndarray:
     """Rows of the post table, for one viewer."""
     query = Query(viewers.state.settings, viewers)
-    limits = quotas(SOURCES, query.settings.for_you.candidates)
+    newest, most = query.state.newest.top(), query.settings.for_you.candidates
+    window = np.sort(newest[query.state.posts.created[newest] >= query.oldest])
+    if len(window) < min(most, Leaders.SIZE):  # `fresh` takes what the others leave, so it is all offered
+        return window[_eligible(viewers, window)]
+    limits = quotas(SOURCES, most)
     found = [source.find(query, limit) for source, limit in zip(SOURCES, limits, strict=True)]
     found = [rows[query.state.posts.created[rows] >= query.oldest] for rows in found]
     rows, indices = np.unique(np.concatenate(found), return_inverse=True)

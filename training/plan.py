@@ -106,9 +106,9 @@ def make_plan(rows: Rows, contents: Contents, settings: Settings, sampled: bool)
 def too_little(settings: Settings, found: int) -> FeedloomError:
     training = settings.training
     return FeedloomError(
-        f"too little to train on, so every model was skipped: found {found} usable engagements, and one action "
-        f"needs {training.min_positives} (training.min_positives) besides those held out. They count if they are "
-        f"with other people's posts and over {training.attribution_minutes:g} minutes old. "
+        f"too little to train on, so every model was skipped: found {found} usable engagements, and one "
+        f"action needs {training.min_positives} (training.min_positives) besides those held out. They count "
+        f"if they are with other people's posts and over {training.attribution_minutes:g} minutes old. "
         "The formula ranks until there are more",
         "too_little_data",
     )

@@ -23,14 +23,20 @@ def of_training(report: Report) -> dict[str, Figure]:
             axes.plot(steps, validation, ".-", label="validation")
             axes.set(title=network, xlabel="step", ylabel="loss")
             axes.legend()
-    if actions := report.get("actions"):
-        figures["calibration"], (axes,) = _panels(1)
-        for action, quality in actions.items():
-            axes.plot(*quality["reliability"], ".-", label=action)
-        axes.axline((0, 0), slope=1, color="grey", linestyle=":")
-        axes.set(title="Calibration on the gate, by decile", xlabel="predicted", ylabel="observed")
-        axes.legend(fontsize="x-small")
-    return figures
+    return figures | _calibration(report)
+
+
+def of_evaluation(report: Report) -> dict[str, Figure]:
+    def of_rankers(part: Report, measure: str = "ndcg") -> Report:
+        return {name: found[measure] for name, found in part["rankers"].items()}
+
+    stages = report["stages"]
+    panels = {
+        "rankers": {"NDCG@10": of_rankers(report), "Hit rate@10": of_rankers(report, "hit_rate")},
+        "slices": {f"NDCG@10, {name}": of_rankers(part) for name, part in report["slices"].items()},
+        "stages": {"Recall": stages["recall"], "A page's top author": stages["top_author_of_page"]},
+    }
+    return {name: _intervals(each) for name, each in panels.items()} | _calibration(report)
 
 
 def of_comparison(report: Report) -> dict[str, Figure]:
@@ -45,6 +51,18 @@ def of_experiment(report: Report) -> dict[str, Figure]:
         for metric in control["metrics"]
     }
     return {"differences": _intervals(panels)}
+
+
+def _calibration(report: Report) -> dict[str, Figure]:
+    if not report.get("actions"):
+        return {}
+    figure, (axes,) = _panels(1)
+    for action, quality in report["actions"].items():
+        axes.plot(*quality["reliability"], ".-", label=action)
+    axes.axline((0, 0), slope=1, color="grey", linestyle=":")
+    axes.set(title="Calibration, by decile", xlabel="predicted", ylabel="observed")
+    axes.legend(fontsize="x-small")
+    return {"calibration": figure}
 
 
 def _intervals(panels: Mapping[str, Mapping[str, Report | None]]) -> Figure:

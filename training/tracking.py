@@ -118,8 +118,8 @@ def _register(client: "MlflowClient", experiment: str, store: Store, entry: dict
     tags = {_BUNDLE: key, "feedloom.version": str(entry["version"])}
     done = client.search_runs([experiment], f"tags.`{_BUNDLE}` = '{key}' AND status = 'FINISHED'")
     run = done[0].info.run_id if done else _log_bundle(client, experiment, store, entry, tags)
-    # A runs:/ source holds no path, so it survives a move.
-    source = f"runs:/{run}/bundle.zip"
+    # A runs:/ source holds no path, so it survives a move. MLflow downloads only a source that is a folder.
+    source = f"runs:/{run}/model"
     return str(client.create_model_version(store.settings.tracking.name, source, run, tags).version)
 
 
@@ -132,7 +132,8 @@ def _log_bundle(
     with store.connect() as connection:
         stored = select(bundles.c.archive).where(bundles.c.version == entry["version"])
         archive = connection.execute(stored).scalar_one()
-    files = {"bundle.zip": archive, "report.json": _json(report), **_pictures(run_plots.of_training(report))}
+    files = {"model/bundle.zip": archive, "report.json": _json(report)}
+    files |= _pictures(run_plots.of_training(report))
     params = {name: report.get(name) for name in ("settings", "code", "mode", "best", "heads")}
     params |= {"data": report.get("parts"), "trained_until": format_time(entry["trained_until"])}
     metrics = {
@@ -143,8 +144,8 @@ def _log_bundle(
         for network, curve in report.get("curves", {}).items()
         for column, part in enumerate(("train", "validation"), 1)
     }
-    tags = tags | {f"feedloom.{name}": str(report[name]) for name in ("changes",) if report.get(name)}
-    tags |= {"mlflow.note.content": report.get("gate", {}).get("reason", "")}
+    changes = " ".join(f"{key}={value}" for key, value in _flat(report.get("changes", {})))
+    tags = tags | {"feedloom.set": changes, "mlflow.note.content": report.get("gate", {}).get("reason", "")}
     name = f"version {entry['version']}"
     return _log_run(client, experiment, name, entry["created_at"], tags, params, metrics, curves, files)
 
@@ -177,6 +178,7 @@ def _log_run(
     )
     with TemporaryDirectory() as folder:
         for file, content in files.items():
+            Path(folder, file).parent.mkdir(exist_ok=True)
             Path(folder, file).write_bytes(content)
         client.log_artifacts(run, folder)
     client.set_terminated(run, end_time=ended)

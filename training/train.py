@@ -75,8 +75,8 @@ def prepare(store: Store, folder: Path, progress: Progress) -> None:
     save_snapshot(store, head, state)  # spares the next server's start the same fold
     if not all(any((folder / part).iterdir()) for part in (*PARTS, POOLS)):
         raise FeedloomError(
-            "cannot split the actions by time, so every model was skipped: they share too few instants, or come "
-            "before their posts. Give each post and action its own `at`",
+            "cannot split the actions by time, so every model was skipped: they share too few instants, "
+            "or come before their posts. Give each post and action its own `at`",
             "too_little_data",
         )
     make_plan(read_rows(folder / "train"), Contents(folder / CONTENTS), settings, examples.sampled).save(
@@ -105,8 +105,8 @@ def fit_networks(folder: Path, settings: Settings, progress: Progress) -> None:
             raise
     if process.returncode:
         raise FeedloomError(
-            f"the PyTorch process ended with status {process.returncode}; see {errors}. If it ran out of memory, "
-            "lower training.rows; otherwise `feedloom train --resume` goes on from its last checkpoint"
+            f"the PyTorch process ended with status {process.returncode}; see {errors}. If it ran out of "
+            "memory, lower training.rows; otherwise `feedloom train --resume` goes on from its checkpoint"
         )
 
 

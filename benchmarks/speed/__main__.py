@@ -26,7 +26,7 @@ def figures(found):
     half, imported, stages = found["curve"][0.5], found["import"], found["stages"]
     return {
         "yardstick": f"{found['yardstick']:.1f} ms",
-        "candidates, and through the heavy ranker": f"{stages['light']['in']:.0f}, {stages['heavy']['in']:.0f}",
+        "into the light and heavy rankers": f"{stages['light']['in']:.0f}, {stages['heavy']['in']:.0f}",
         "saturation": f"{found['saturation']:.0f} first pages/s",
         "first page at a quarter of it, p50": latency(found["curve"][0.25]["p50"]),
         "first page at half of it, p50": latency(half["p50"]),

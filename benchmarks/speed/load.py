@@ -51,7 +51,9 @@ class Traffic:
         for user, other in zip(self.viewers(size), self.viewers(size), strict=True):
             kind, post = self.rng.integers(20), self._shown[self.rng.integers(len(self._shown))]
             if kind == 0:
-                made.append({"type": "post", "post_id": self.new_id(), "author_id": user, "text": "A new post"})
+                made.append(
+                    {"type": "post", "post_id": self.new_id(), "author_id": user, "text": "A new post"}
+                )
             elif kind == 1 and user != other:
                 made.append({"type": "follow", "user_id": user, "target_id": other})
             else:

@@ -119,7 +119,9 @@ async def hard_viewers(traffic, seconds):
     for name, viewers, rounds in (("wide", wide, 10), ("rebuilt", traffic.anyone(200), 1)):
         answers = []
         for feed in ("for_you", "following"):
-            await traffic.send([{"type": "follow", "user_id": id, "target_id": traffic.new_id()} for id in viewers])
+            await traffic.send(
+                [{"type": "follow", "user_id": id, "target_id": traffic.new_id()} for id in viewers]
+            )
             answers += [await traffic.read(query) for query in asks(viewers * rounds, feed=feed)]
         found[name] = summary(answers)
     return found

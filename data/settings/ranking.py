@@ -57,7 +57,8 @@ class Rules(Section):
     promoted_per_day: PositiveInt = 3
     """How often one viewer is served one promoted post in 24 hours."""
     fatigue: Share = 0.2
-    """The factor on an author's posts just after the viewer rejects one; its root, on that post's tags. 1 turns it off."""
+    """The factor on an author's posts just after the viewer rejects one; its root, on that post's tags.
+    1 turns it off."""
     fatigue_days: PositiveFloat = 14
     """The half-life of that effect."""
 

@@ -12,8 +12,9 @@ from feedloom.data.settings.serving import Variant
 PAGE = Path(__file__).parents[2] / "docs" / "settings.md"
 INTRODUCTION = """# Settings
 
-Local state lives in the home folder: `--home`, `FEEDLOOM_HOME`, or `./.feedloom`, made on first use. Settings come
-from `feedloom.toml` there, and each has a default. A misspelt key is an error. A process reads them when it starts.
+Local state lives in the home folder: `--home`, `FEEDLOOM_HOME`, or `./.feedloom`, made on first use.
+Settings come from `feedloom.toml` there, and each has a default. A misspelt key is an error. A process reads
+them when it starts.
 
 ```toml
 clock = "events"
@@ -42,7 +43,9 @@ def table(title, fields):
 
 def test_the_page_lists_every_setting():
     fields = {name: field for name, field in Settings.model_fields.items() if name != "home"}
-    sections = {name: type(field.default) for name, field in fields.items() if isinstance(field.default, Section)}
+    sections = {
+        name: type(field.default) for name, field in fields.items() if isinstance(field.default, Section)
+    }
     weights = "".join(f"| `{name}` | {weight:g} |\n" for name, weight in DEFAULT_WEIGHTS.items())
     page = "".join(
         [

@@ -33,13 +33,18 @@ def nearest(api, user, count):
     with services.reader(user) as reader:
         viewers = Viewers(state, [reader.viewer], [reader.now], [None])
     rows = model.index.nearest(viewers, count)
-    exact = model.runtime.post_vectors(state, np.arange(state.posts.size)) @ model.runtime.viewer_vector(viewers)[0]
+    exact = (
+        model.runtime.post_vectors(state, np.arange(state.posts.size))
+        @ model.runtime.viewer_vector(viewers)[0]
+    )
     return rows, exact
 
 
 def test_pages_come_from_the_models_and_differ_between_users(site):
     pages = [site.page(f"u{n}", trace=True) for n in range(8)]
-    assert all(page["model"] == {"version": "1", "ranker": "heavy"} and not page["degraded"] for page in pages)
+    assert all(
+        page["model"] == {"version": "1", "ranker": "heavy"} and not page["degraded"] for page in pages
+    )
     assert len({tuple(ids(page)) for page in pages}) == len(pages)
     assert any("embedding" in item["sources"] for page in pages for item in page["items"])
     light = next(row for row in pages[0]["trace"] if row["name"] == "light")
@@ -114,5 +119,7 @@ def test_explanations_agree_with_the_feed_for_a_thousand_pairs(site):
                 assert why["outcome"] == "not_retrieved"
             else:
                 assert (why["outcome"], why["sources"]) == ("outranked", item["sources"])
-                assert why["score"] == pytest.approx(item["score"], 1e-4) and why["rank"] >= order.index(id) + 1
+                assert (
+                    why["score"] == pytest.approx(item["score"], 1e-4) and why["rank"] >= order.index(id) + 1
+                )
     assert outcomes == {"served", "outranked", "filtered", "not_retrieved"}

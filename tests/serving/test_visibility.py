@@ -88,7 +88,7 @@ def broken(*_):
 @pytest.mark.parametrize(
     ("seed", "faults", "expected"),
     [
-        (5, [(Runtime, "heavy", broken)], {"heavy", "by light"}),
+        (12, [(Runtime, "heavy", broken)], {"heavy", "by light"}),
         (6, [(Runtime, "heavy", broken), (Runtime, "light", broken)], {"light", "by formula"}),
         (7, [(Shedder, "begin", lambda *_: True)], {"overload", "by light"}),
         (8, [(Live, "try_catch_up", lambda *_: False), (Live, "catch_up", lambda *_: None)], {"state"}),

@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
+from urllib.parse import quote
 
 import httpx
 import pytest
@@ -54,12 +55,14 @@ def runs(settings):
         return {it.info.run_name: it for it in client.search_runs([experiment])}
 
 
-def download(settings, run_name):
-    id = runs(settings)[run_name].info.run_id
-    with open_mlflow(settings) as (client, _), TemporaryDirectory() as folder:
-        return {
-            path.name: path.read_bytes() for path in Path(client.download_artifacts(id, "", folder)).iterdir()
-        }
+def download(settings, uri):
+    """As a notebook would."""
+    address = f"sqlite:///{quote(str(settings.home))}/mlflow/mlflow.db"
+    with open_mlflow(settings), TemporaryDirectory() as folder:
+        from mlflow.artifacts import download_artifacts
+
+        download_artifacts(uri, dst_path=folder, tracking_uri=address, registry_uri=address)
+        return {path.name: path.read_bytes() for path in Path(folder).rglob("*.*")}
 
 
 @pytest.fixture(scope="module")
@@ -91,6 +94,7 @@ def test_a_run_holds_all_that_made_the_bundle_also_after_a_move(home):
         "heavy",
         "1.0",
     )
+    assert recorded.data.tags["feedloom.set"] == "training.seed=7 for_you.ranker=heavy"
     assert params["data.gate.to"] == report["parts"]["gate"]["to"] and len(params["code.digest"]) == 12
     assert metrics["ndcg.heavy"] == report["ndcg"]["heavy"]["mean"] and "gate.over_formula.low" in metrics
     with open_mlflow(settings) as (client, _):
@@ -98,8 +102,9 @@ def test_a_run_holds_all_that_made_the_bundle_also_after_a_move(home):
     assert [(it.step, it.value) for it in curve] == [(it[0], it[2]) for it in tiny().trained.curves["heavy"]]
 
     assert recorded.info.artifact_uri.startswith(home.as_uri())
-    files = download(settings, "version 1")
+    files = download(settings, "models:/feedloom@champion")
     assert Bundle.from_bytes(files["bundle.zip"]).graphs == bundle().graphs
+    files = download(settings, recorded.info.artifact_uri)
     assert all(files[f"{name}.png"].startswith(b"\x89PNG") for name in ("rankers", "losses", "calibration"))
 
 
@@ -157,7 +162,7 @@ def test_the_ui_serves_the_home_and_another_home_can_track_there_with_no_passwor
         printed = train(other).output + run(other, "models", "ui").output
     assert f"http://127.0.0.1:{port}" in printed and "warning" not in printed and "hunter2" not in printed
     assert not (other / "mlflow").exists()
-    files = download(load_settings(home, tracking={"name": "other"}), "version 1")
+    files = download(load_settings(home), "models:/other/1")
     record = [Bundle.from_bytes(files["bundle.zip"]).manifest.model_dump_json().encode()]
     record += [path.read_bytes() for path in (home / "mlflow").rglob("*") if path.is_file()]
     assert not any(b"hunter2" in content for content in record)

@@ -1,0 +1,33 @@
+"""Ranking quality on real data, under each set's protocol. docs/results.md describes both.
+
+    python -m benchmarks.quality travel FOLDER
+    python -m benchmarks.quality kuairand FOLDER
+
+--peers needs `pip install -r benchmarks/requirements.txt`.
+"""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+from feedloom.cli.serve import use_one_thread
+
+use_one_thread()
+
+from . import kuairand, travel  # noqa: E402
+
+SETS = {"travel": travel, "kuairand": kuairand}
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+parser.add_argument("set", choices=SETS)
+parser.add_argument("folder", type=Path, help="holds the set's tables")
+parser.add_argument("--tune", action="store_true", help="measure on an earlier period, never on the test")
+parser.add_argument("--ablate", action="store_true", help="also train the heavy ranker without each part")
+parser.add_argument("--peers", action="store_true", help="also train another library's model")
+parser.add_argument("--work", type=Path, help="keep the home and the rows here; a later run reuses them")
+options = parser.parse_args()
+
+os.environ["FEEDLOOM_CLOCK"] = "events"
+with tempfile.TemporaryDirectory(prefix="feedloom-quality-") as scratch:
+    SETS[options.set].run(options.work or Path(scratch), options)

@@ -1,0 +1,115 @@
+"""One request through the served funnel: where each ranker puts the wanted post, and what each stage did."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from sqlalchemy import select
+
+from ..candidates.index import Index
+from ..candidates.sources import Query
+from ..data.store.schema.core import posts
+from ..data.times import DAY
+from ..models.pairs import Pairs, Viewers
+from ..models.runtime import Runtime
+from ..models.state import State
+from ..models.tables import Flag
+from ..rankers.for_you import DEFAULT_LIMIT, ForYou
+from ..rankers.formula import BASELINES
+from ..rankers.funnel import Funnel
+from ..rankers.models import Models
+from ..rankers.request import Request
+from ..rankers.visibility import Reader
+from ..serving.wiring import Services
+from .rehearsal import Ask
+
+HEAVY_TOP, NEIGHBOURS = 20, 300
+
+Rivals = Mapping[str, Callable[[Pairs], np.ndarray]]
+"""Further rankers by name. Each scores the posts that the baselines choose from."""
+
+
+class Judge:
+    def __init__(self, services: Services, rivals: Rivals) -> None:
+        self._services, self._rivals, live = services, rivals, services.live
+        self._funnel = Funnel(services.settings, services.models.features)
+        untrained = Models(services.store, live)  # never refreshed, so it has no bundle
+        self._feeds = {
+            "served": services.for_you,
+            "formula": ForYou(services.store, live, untrained, services.timelines, services.cache),
+        }
+
+    def __call__(self, reader: Reader, ask: Ask) -> dict[str, Any]:
+        """`place:RANKER` is from 0, and infinite for a miss. `top_author:RANKER` is a share of the page."""
+        state = self._services.live.state
+        post = reader.connection.scalar(select(posts.c.id).where(posts.c.public_id == ask.post_id)) or 0
+        row = state.posts.rows([post])[0]
+        pages = {}
+        for name, feed in self._feeds.items():
+            page = feed.page(reader, surface=ask.surface, preview=True)
+            pages[name] = state.posts.rows([item.shown.post for item in page.items])
+
+        viewers = Viewers(state, [reader.viewer], [reader.now], [ask.surface])
+        request = Request(reader, self._services.settings, self._services.models.get()[0], reader.now)
+        candidates, found = self._stages(request, viewers, row)
+        # The baselines need no retrieval, so they also get all of the newest and the most active posts.
+        pool = Pairs(viewers, np.unique(np.r_[candidates, state.newest.top(), state.hottest.top()]))
+        pool = pool.take(np.flatnonzero(self._funnel.keeps(request, pool)))
+        column = partial(self._funnel.features.column, pool)
+        scores = {name: rank(column) for name, rank in [*BASELINES.items()][::-1] if name not in pages}
+        for name, each in (scores | {name: rank(pool) for name, rank in self._rivals.items()}).items():
+            pages[name] = pool.rows[np.lexsort((-pool.created, -each))[:DEFAULT_LIMIT]]
+
+        for name, rows in pages.items():
+            found[f"place:{name}"] = rows.tolist().index(row) if row and row in rows else np.inf
+            most = max(Counter(state.posts.author[rows].tolist()).values(), default=0)
+            found[f"top_author:{name}"] = most / max(len(rows), 1)
+            found[f"authors:{name}"] = state.posts.author[rows]
+        return found | {
+            "viewer": ask.user_id,
+            "viewer_engagements": state.users.engaged[viewers.rows[0]],
+            "post_engagers": state.posts.engaged[row],
+        }
+
+    def _stages(self, request: Request, viewers: Viewers, row: int) -> tuple[np.ndarray, dict[str, Any]]:
+        reader, funnel = request.reader, self._funnel
+        recent = self._services.timelines.recent(reader.connection, reader.head, reader.viewer)
+        index = request.model and request.model.index
+        nearest = index.nearest if index else None
+        query = Query(request.settings, viewers, recent.pushed, recent.pulled, nearest, reader.connection)
+        pairs, bits, _ = funnel.retrieve(request, query)
+        wanted = pairs.rows == row
+        kept = funnel.shortlist(request, pairs)[: request.settings.for_you.heavy_candidates]
+        found: dict[str, Any] = {
+            f"recall:{source.name}": (bits[wanted] >> bit & 1).any()
+            for bit, source in enumerate(funnel.sources)
+        }
+        found |= {"recall:any": wanted.any(), "recall:light": wanted[kept].any(), "candidates": len(pairs)}
+        if request.model and len(pairs):
+            runtime = request.model.runtime
+            weights = [request.settings.actions.get(head, 0) for head in runtime.manifest.heads]
+            best = np.argsort(-runtime.heavy(pairs) @ weights)[:HEAVY_TOP]
+            light = np.argsort(-runtime.light(pairs), kind="stable")[: len(kept)]
+            found |= {"kept:light": np.isin(best, light).mean(), "kept:batch": np.isin(best, kept).mean()}
+        return pairs.rows, found
+
+
+def index_recall(runtime: Runtime, state: State, now: int, viewers: Sequence[int]) -> np.ndarray:
+    """For each viewer, the share of the window's truly nearest posts that FAISS finds."""
+    table, oldest = state.posts, now - state.settings.for_you.max_age_days * DAY
+    kinds = table.flags[: table.size] & (Flag.ARRIVED | Flag.DELETED | Flag.HIDDEN | Flag.REPOST)
+    rows = np.flatnonzero((kinds == Flag.ARRIVED) & (table.created[: table.size] >= oldest))
+    if not (runtime.retrieves and len(rows)):
+        return np.zeros(0)
+    index, count = Index(runtime, state, now), min(NEIGHBOURS, len(rows))
+    parts = np.array_split(rows, len(rows) // 1024 + 1)
+    vectors = np.concatenate([runtime.post_vectors(state, part) for part in parts])
+    shares = []
+    for number in viewers:
+        viewer = Viewers(state, [number], [now], [None])
+        exact = vectors @ runtime.viewer_vector(viewer)[0]
+        nearest = rows[exact >= np.partition(exact, -count)[-count]]  # equal vectors are equally right
+        shares.append(np.isin(index.nearest(viewer, count), nearest).sum() / count)
+    return np.array(shares)
