@@ -130,8 +130,8 @@ class Pager:
         if page.next is None:
             return page
         batches = {f"batch {number}": batch.to_bytes() for number, batch in self.batches.items()}
-        handle, in_redis = self._store.open(self.request.reader.viewer, self.scroll.to_bytes(), batches)
-        if not in_redis:
+        handle, failed = self._store.open(self.request.reader.viewer, self.scroll.to_bytes(), batches)
+        if failed:
             self.request.degrade("redis")
         return page._replace(next=Place(*handle, *page.next[3:]))
 

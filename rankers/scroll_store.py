@@ -47,7 +47,7 @@ class ScrollStore:
         self._store, self._cache = store, cache
 
     def open(self, owner: int, root: bytes, parts: Mapping[str, bytes]) -> tuple[Handle, bool]:
-        """Also says whether Redis took it."""
+        """Also says whether a Redis failed to take it."""
         id, cap, parts = secrets.token_urlsafe(9), PER_VIEWER if owner else ANONYMOUS, {_ROOT: root, **parts}
         with suppress(CacheDown), self._cache.use(counter := self._key(owner, "next")) as redis:
             batch = redis.pipeline(transaction=False)
@@ -58,13 +58,13 @@ class ScrollStore:
             batch.hset(key, mapping={f"{id}{part}": value for part, value in parts.items()})
             batch.expire(key, LIFE_SECONDS)
             batch.execute()
-            return Handle(owner, id, slot), True
+            return Handle(owner, id, slot), False
         handle = Handle(owner, id, _IN_SQL)
         with self._store.transaction() as connection:
             connection.execute(_EXPIRED, {"now": wall_clock()})
             connection.execute(_SURPLUS, {"owner": owner, "cap": cap - 1})
             connection.execute(scrolls.insert(), [_row(handle, part, value) for part, value in parts.items()])
-        return handle, False
+        return handle, self._cache.present
 
     def read(self, handle: Handle, *parts: str) -> tuple[bytes, dict[str, bytes]]:
         """The scroll's root, and those of the parts that were written."""

@@ -14,7 +14,7 @@ from ..data.store.log import Change, Kind, name_numbers
 from ..data.store.schema import core
 from ..data.store.schema.serving import served
 from ..data.store.sql import among
-from ..data.times import DAY, MINUTE
+from ..data.times import BEGINNING, DAY, MINUTE
 from .rows import label_names
 
 _PLENTY = 2000  # impressions that led to something; with so many, they are used whatever else the log holds
@@ -60,10 +60,13 @@ def find_examples(connection: Connection, settings: Settings, now: int) -> Examp
     impressions = _labelled(connection, settings, seen)
     positives = np.count_nonzero(impressions["labels"].to_numpy() & engagement_bits(settings.actions))
     if 0 < positives < len(impressions):
-        some = engaged.order_by(None).limit(2 * _PLENTY).subquery()
+        # Where the budget cut the impressions short, earlier engagements do not count against them.
+        since = int(impressions["at"].iloc[0]) if len(impressions) > 0.9 * training.rows else BEGINNING
+        some = engaged.where(_log.known_at >= since).order_by(None).limit(2 * _PLENTY).subquery()
         if 2 * positives >= connection.execute(select(func.count()).select_from(some)).scalar_one():
             return Examples(impressions, sampled=False)
-    engagements = _labelled(connection, settings, engaged.limit(training.rows // (1 + training.negatives)))
+    newest = engaged.limit(training.rows // (1 + training.negatives))
+    engagements = _labelled(connection, settings, newest, before_seen=True)
     return Examples(engagements.loc[engagements["labels"] != 0].reset_index(drop=True), sampled=True)
 
 
@@ -71,7 +74,10 @@ def engagement_bits(weights: dict[str, float]) -> int:
     return sum(1 << bit for bit, name in enumerate(label_names(weights)) if is_engagement(name, weights))
 
 
-def _labelled(connection: Connection, settings: Settings, query: Select[*tuple[Any, ...]]) -> pd.DataFrame:
+def _labelled(
+    connection: Connection, settings: Settings, query: Select[*tuple[Any, ...]], before_seen: bool = False
+) -> pd.DataFrame:
+    """With `before_seen`, an engagement goes back to before its impression, when it could be offered."""
     names = [*_PAIR, "at", "known_at", "surface", "position", "request_id"]
     table = pd.DataFrame(connection.execute(query).all()[::-1], columns=names).drop_duplicates(_PAIR)
     table = table.astype(dict.fromkeys(names[:4], np.int64)).reset_index(drop=True)
@@ -80,7 +86,7 @@ def _labelled(connection: Connection, settings: Settings, query: Select[*tuple[A
     table["surface"] = [surfaces[number] for number in table["surface"].tolist()]
     window = round(settings.training.attribution_minutes * MINUTE)
     times = table[["at", "known_at"]].to_numpy()
-    actions = _actions(connection, settings, int(times.min(initial=1 << 62)) - window)
+    actions = _actions(connection, settings, int(times.min(initial=1 << 62)) - window, before_seen)
 
     # An app may report an impression after the action that it led to, so the window reaches both ways.
     done = table[[*_PAIR, "at"]].reset_index().merge(actions, on=_PAIR, suffixes=("", "_done"))
@@ -94,14 +100,14 @@ def _labelled(connection: Connection, settings: Settings, query: Select[*tuple[A
     return table.sort_values("at", kind="stable").reset_index(drop=True)
 
 
-def _actions(connection: Connection, settings: Settings, since: int) -> pd.DataFrame:
+def _actions(connection: Connection, settings: Settings, since: int, with_seen: bool) -> pd.DataFrame:
     """Every action and undo since then. `counts` says whether it makes a positive label."""
-    names = label_names(settings.actions)
+    names = label_names(settings.actions) + ["seen"] * with_seen
     numbers = name_numbers(connection, names)
     bits = {number: names.index(name) for name, number in numbers.items()}
     dwell = _log.action == numbers.get("dwell", -1)
     counts = case(
-        (_log.undo == 1, 0),
+        (or_(_log.undo == 1, _log.action == numbers.get("seen", -1)), 0),
         (dwell, cast(func.coalesce(_log.value, 0) >= settings.training.dwell_seconds, Integer)),
         else_=1,
     )
@@ -119,12 +125,13 @@ def _actions(connection: Connection, settings: Settings, since: int) -> pd.DataF
 def _with_pages(connection: Connection, table: pd.DataFrame) -> pd.DataFrame:
     """An impression of a page that Feedloom ranked goes back to the moment of that ranking."""
     found = connection.execute(_PAGES, {"ids": table["request_id"].dropna().unique().tolist()}).all()
-    pages = pd.DataFrame(found, columns=["request_id", "viewer", "asked", "ranked_seq", "ranked_at"])
-    types = {"request_id": object, "viewer": np.int64}
-    table = table.astype(types).merge(pages.astype(types), how="left", on=list(types))
-    ranked = table["ranked_at"].astype(float).to_numpy() < table["at"].to_numpy()
+    pages = pd.DataFrame(found, columns=["request_id", "asker", "asked", "ranked_seq", "ranked_at"])
+    types = {"request_id": object}
+    table = table.astype(types).merge(pages.astype(types), how="left", on="request_id")
+    theirs = table["asker"].eq(table["viewer"]) | table["asker"].eq(0)  # 0: nothing had named them yet
+    ranked = theirs.to_numpy() & (table["ranked_at"].astype(float).to_numpy() < table["at"].to_numpy())
     for name in ("ranked_seq", "ranked_at"):
         table[name] = np.where(ranked, table[name], -1).astype(np.int64)
     table["at"] = np.where(ranked, table["ranked_at"] + 1, table["at"])
     table["surface"] = np.where(ranked, table["asked"].fillna(""), table["surface"])
-    return table.drop(columns=["known_at", "request_id", "asked"])
+    return table.drop(columns=["known_at", "request_id", "asker", "asked"])

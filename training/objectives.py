@@ -13,6 +13,7 @@ from .plan import Plan
 from .rows import Contents, Rows
 
 _HEAD_PRIOR = 200.0  # on what a head does not share; a few hundred positives outweigh it
+_TOKEN_PRIOR = 100.0  # without it, rare tokens overfit before the features are learned, and stop the descent
 _HARD_NEGATIVES = 4
 
 
@@ -99,7 +100,8 @@ class Ranking(nn.Module):
             lists = logits.new_full((*places.shape, logits.shape[1]), -1e4).index_put((places,), logits)
             losses = losses - (lists.log_softmax(1)[places] * labels).sum(1)
         each = losses.new_zeros(places.shape).index_put((places,), losses).sum(1)
-        return Loss(each, _HEAD_PRIOR * self.network.own.square().sum() / self.plan.requests)
+        own, tokens = (it.square().sum() for it in (self.network.own, self.network.content.table))
+        return Loss(each, (_HEAD_PRIOR * own + _TOKEN_PRIOR * tokens) / self.plan.requests)
 
 
 class Retrieval(nn.Module):

@@ -51,7 +51,7 @@ def read_feeds(api, world, rng, users, at_once=20):
         now, events = now + 10 * SECOND, []
         for user in users[first : first + at_once]:
             page = api.page(user)
-            assert page["degraded"] in ([], ["redis"]), page["degraded"]
+            assert not page["degraded"], page["degraded"]
             posts = [item["post_id"] for item in page["items"]]
             events += world.react(rng, user, posts, now, request_id=page["request_id"])
         api.send(*events)
