@@ -11,7 +11,6 @@ from sqlalchemy import (
     Integer,
     bindparam,
     cast,
-    func,
     select,
     true,
     union_all,
@@ -48,9 +47,6 @@ _OF_NETWORK = {
     .limit(_limit),
 }
 _OF_AUTHOR = _newest.where(_posts.author == bindparam("author"))
-_LAST_OF_EACH = select(
-    select(func.max(_posts.snowflake)).where(_posts.author == _network.c.author).scalar_subquery()
-).select_from(_network)
 _ARRIVED = (
     select(_posts.snowflake).where(_posts.author.in_(NETWORK), _posts.seq > bindparam("since")).limit(_limit)
 )
@@ -68,11 +64,6 @@ def of_author(connection: Connection, author: int, limit: int, before: int = LAS
     return _read(connection, _OF_AUTHOR, author=author, limit=limit, before=before)
 
 
-def last_of_each(connection: Connection, viewer: int) -> Snowflakes:
-    """Each followee's newest post, in no order."""
-    return _read(connection, _LAST_OF_EACH, viewer=viewer)
-
-
 def arrived_since(connection: Connection, viewer: int, seq: int, limit: int) -> Snowflakes:
     """The network's posts that the log holds after entry `seq`, whatever their dates, in no order."""
     return _read(connection, _ARRIVED, viewer=viewer, since=seq, limit=limit)
@@ -84,6 +75,4 @@ def reposts_in_network(connection: Connection, viewer: int, originals: set[int])
 
 
 def _read(connection: Connection, query: Executable, **parameters: Any) -> Snowflakes:
-    return np.array(
-        [value for value in connection.scalars(query, parameters).all() if value is not None], np.int64
-    )
+    return np.array(connection.scalars(query, parameters).all(), np.int64)

@@ -148,11 +148,11 @@ def _by_snowflake(state: State, snowflakes: np.ndarray) -> np.ndarray:
 def _in_turns(query: Query, rows: np.ndarray) -> np.ndarray:
     """Every author's newest post, then every author's second, up to `per_author` turns."""
     posts = query.state.posts
-    rows = np.unique(rows[rows > 0])
     rows = rows[np.argsort(-posts.snowflake[rows])]
+    rows = rows[(rows > 0) & (np.diff(rows, prepend=0) != 0)]  # repeats now stand together
     turn = turns(posts.author[rows])
-    order = np.argsort(turn, kind="stable")
-    return rows[order[turn[order] < query.settings.for_you.per_author]]
+    kept = np.flatnonzero(turn < query.settings.for_you.per_author)
+    return rows[np.sort(turn[kept] << 32 | kept) & 0xFFFFFFFF]
 
 
 def _totals(keys: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

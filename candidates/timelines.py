@@ -70,12 +70,10 @@ class Timelines:
         self._celebrities = Celebrities(cache, store.settings.fanout)
 
     def recent(self, connection: Connection, head: Head, viewer: int) -> Recent:
-        """Candidates for ranking. However much others post, each followee's newest post is there."""
+        """Candidates for ranking."""
         pushed, pulled, floor, _, degraded = self.read(connection, head, viewer)
         if floor == LAST_SNOWFLAKE:
-            pushed, floor = self._from_sql(connection, viewer)
-        if floor >= 0:
-            pushed = np.concatenate([pushed, history.last_of_each(connection, viewer)])
+            pushed = self._from_sql(connection, viewer).entries
         pulled = newest_first(pulled)
         pushed = newest_first(pushed)
         return Recent(pushed[~np.isin(pushed, pulled, assume_unique=True)], pulled, degraded)

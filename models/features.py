@@ -8,14 +8,13 @@ import numpy as np
 
 from ..data.actions import PASSIVE
 from ..data.times import DAY, HOUR, MINUTE
-from .pairs import CATEGORY_TOKENS, TAG_TOKENS, Match, Pairs, row_sums
+from .pairs import CATEGORY_TOKENS, PRIOR, TAG_TOKENS, Match, Pairs, row_sums
 from .state import State
 from .tables import DECAY, HALF_LIVES, Flag
 
 SCHEMA = 1
 """Bundles record this. A released feature never changes its meaning: add a new name instead."""
 
-_PRIOR = 3.0  # a lift takes about this many occurrences to move
 _COSTLY = ("like_recent", "like_rejected", "near_history", "near_rejected")
 _NEAR_AGES = 0.5 ** (np.subtract.outer(np.arange(16), np.arange(16)) ** 2.0)
 _KINDS = {"reply": Flag.REPLY, "quote": Flag.QUOTE, "media": Flag.MEDIA}
@@ -49,7 +48,7 @@ def _actions(state: State) -> list[str]:
 
 
 def _log_hours(millis: np.ndarray) -> np.ndarray:
-    return np.log(np.clip(millis, 0, 3650 * DAY) / HOUR + 0.02)
+    return np.log(np.minimum(np.maximum(millis, 0), 3650 * DAY).astype(np.float32) / HOUR + 0.02)
 
 
 def _age_bin(millis: np.ndarray) -> np.ndarray:
@@ -70,13 +69,6 @@ def _stirred(pairs: Pairs, rows: np.ndarray) -> np.ndarray:
 
 def _later(times: np.ndarray, than: np.ndarray) -> np.ndarray:
     return np.log1p(len(times) - np.searchsorted(np.sort(times), than, side="right"))
-
-
-def _lift(state: State, counts: np.ndarray, action: str) -> np.ndarray:
-    """Occurrences over those expected from the impressions, smoothed. With no impressions, a log count."""
-    index, seen = state.actions.index(action), state.totals[state.seen]
-    expected = counts[:, state.seen] * (min(state.totals[index] / seen, 1) if seen > 0 else 0)
-    return np.log((counts[:, index] + _PRIOR) / (expected + _PRIOR))
 
 
 def _taste(pairs: Pairs, part: slice, same: Callable[[], tuple[Match, np.ndarray]]) -> np.ndarray:
@@ -156,7 +148,8 @@ def engagers(pairs: Pairs) -> np.ndarray:
 def heat(pairs: Pairs, half_life: str) -> np.ndarray:
     """The same, decayed with each half-life: its velocity (log)."""
     index = list(HALF_LIVES).index(half_life)
-    return np.log1p(np.exp((pairs.posts.heat[pairs.rows, index] - pairs.now * DECAY[index]).clip(-50, 20)))
+    logs = pairs.posts.heat[:, index][pairs.rows] - pairs.now * DECAY[index]
+    return np.log1p(np.exp(logs.astype(np.float32).clip(-50, 20)))
 
 
 @_feature()
@@ -168,13 +161,13 @@ def impressions(pairs: Pairs) -> np.ndarray:
 @_feature(_actions)
 def post_lift(pairs: Pairs, action: str) -> np.ndarray:
     """Its smoothed rate of each action, over the site's (log)."""
-    return _lift(pairs.state, pairs.counts, action)
+    return pairs.post_lifts[pairs.state.actions.index(action)]
 
 
 @_feature()
 def post_dwell(pairs: Pairs) -> np.ndarray:
     """The mean of users' log seconds on it, smoothed."""
-    return (pairs.posts.dwell[pairs.rows] + 2 * _PRIOR) / (pairs.counts[:, pairs.state.dwell] + _PRIOR)
+    return (pairs.posts.dwell[pairs.rows] + 2 * PRIOR) / (pairs.counts[:, pairs.state.dwell] + PRIOR)
 
 
 @_feature(lambda _: _KINDS)
@@ -225,7 +218,7 @@ def author_away(pairs: Pairs) -> np.ndarray:
 @_feature(_actions)
 def author_lift(pairs: Pairs, action: str) -> np.ndarray:
     """The smoothed rate of each action on the author's posts, over the site's (log)."""
-    return _lift(pairs.state, pairs.author_counts, action)
+    return pairs.author_lifts[pairs.state.actions.index(action)]
 
 
 # The viewer
@@ -240,7 +233,7 @@ def viewer_activity(pairs: Pairs) -> np.ndarray:
 @_feature(_actions)
 def viewer_lift(pairs: Pairs, action: str) -> np.ndarray:
     """The viewer's smoothed rate of each action, over the site's (log)."""
-    return _lift(pairs.state, pairs.users.did[pairs.viewers.rows].clip(min=0), action)[pairs.viewer]
+    return pairs.viewers.lifts[pairs.state.actions.index(action)][pairs.viewer]
 
 
 @_feature()
@@ -386,7 +379,7 @@ def attribute_taste(pairs: Pairs, name: str) -> np.ndarray:
     values = pairs.posts.numbers[:, names.index(name)]
     shown = values[viewers.impressions].sum(1) / np.maximum((viewers.impressions > 0).sum(1), 1)
     lean = ((values[viewers.history] - shown[:, None]) * viewers.liked).sum(1) / (
-        viewers.liked.sum(1) + _PRIOR
+        viewers.liked.sum(1) + PRIOR
     )
     return (values[pairs.rows] - shown[pairs.viewer]) * lean[pairs.viewer]
 
@@ -411,7 +404,7 @@ def word_affinity(pairs: Pairs) -> np.ndarray:
 @_feature()
 def best_word(pairs: Pairs) -> np.ndarray:
     """The same, for the one word that stands out most."""
-    return pairs.word_lifts.max(1)
+    return np.ascontiguousarray(pairs.word_lifts.T).max(0)  # NumPy is slow along short rows
 
 
 @_feature()

@@ -94,9 +94,9 @@ class Live:
             self._changing.release()
         return True
 
-    def counts(self, connection: Connection, posts: Sequence[int]) -> dict[int, dict[str, int]]:
+    def counts(self, connection: Connection, seq: int, posts: Sequence[int]) -> dict[int, dict[str, int]]:
         """The counts that pages show. They come from SQL for a post that the state does not hold."""
-        self.try_catch_up(read_head(connection).seq, connection)
+        self.try_catch_up(seq, connection)
         state = self.state
         rows = state.posts.rows(list(posts))
         held = state.posts.counts[rows][:, [state.actions.index(name) for name in _SHOWN]].clip(min=0)

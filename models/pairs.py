@@ -1,5 +1,6 @@
 """Viewers and posts, side by side: what features, sources and the networks read from the state."""
 
+import threading
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -11,6 +12,9 @@ from .tables import CATEGORIES, TAGS, WORDS
 
 ATTENDED = 48
 """How many of a viewer's latest actions the networks see."""
+
+PRIOR = 3.0
+"""A smoothed rate takes about this many occurrences to move."""
 
 WORD_TOKENS = slice(0, WORDS)
 TAG_TOKENS = slice(WORDS, WORDS + TAGS)
@@ -55,6 +59,10 @@ class Viewers:
         return self.liked * 0.5 ** (np.arange(self.liked.shape[1]) / 16)
 
     @cached_property
+    def lifts(self) -> np.ndarray:
+        return _lifts(self.state, np.maximum(self.state.users.did[self.rows], 0))
+
+    @cached_property
     def followees(self) -> np.ndarray:
         """Padded with 0."""
         each = [self.state.followees(viewer) for viewer in self.numbers.tolist()]
@@ -74,20 +82,31 @@ class Viewers:
         return peers, by_post[..., None] / by_peer
 
 
+class _Scratch(threading.local):
+    """A table by key that is all 0 between uses. A new one would cost a page fault for each key."""
+
+    SIZE = 1 << 21
+
+    def __init__(self) -> None:
+        self.slots = np.zeros(self.SIZE, np.int32)
+
+
+_scratch = _Scratch()
+
+
 class Match:
     """Finds each pair's queries among its viewer's keys. 0 matches nothing."""
 
     def __init__(self, keys: np.ndarray, queries: np.ndarray, viewer: np.ndarray) -> None:
-        self._shape = keys.shape
-        if len(keys) == 1 and (size := int(max(keys.max(), queries.max(initial=0))) + 1) <= 1 << 21:
-            slots = np.zeros(size, np.int32)  # one viewer: a direct table beats a search
-            slots[keys.ravel()] = np.arange(1, keys.size + 1)
-            slots[0] = 0
-            self._keys, self._found = slots[keys.ravel()], slots.take(queries)
-            self._used, self._size = slice(None), 1
-            return
+        self._count = keys.size
         flat = keys.ravel()
         self._used = np.flatnonzero(flat)  # most are padding
+        if len(keys) == 1 and flat.max() < _scratch.SIZE - 1:  # one viewer: a direct table beats a search
+            slots, used = _scratch.slots, flat[self._used]
+            slots[used] = np.arange(1, len(used) + 1)
+            self._keys, self._found, self._size = slots.take(used), slots.take(queries, mode="clip"), 1
+            slots[used] = 0
+            return
         owned = flat[self._used] + (self._used // (keys.size // len(keys)) << 32)
         wanted = (queries.T + (viewer << 32)).T * (queries > 0)
         distinct, found = np.unique(np.append(0, wanted), return_inverse=True)
@@ -95,13 +114,11 @@ class Match:
         self._keys = nearest * (distinct[nearest] == owned)
         self._found, self._size = found[1:].reshape(queries.shape), len(distinct)
 
-    def __call__(self, weights: np.ndarray | float = 1.0) -> np.ndarray:
+    def __call__(self, weights: np.ndarray | None = None) -> np.ndarray:
         """For each query, the total weight of the keys equal to it."""
-        weights = np.asarray(weights)
-        spread = np.broadcast_to(
-            weights.reshape(weights.shape + (1,) * (len(self._shape) - weights.ndim)), self._shape
-        )
-        totals = np.bincount(self._keys, spread.ravel()[self._used], self._size).astype(np.float32)
+        # Each weight stands for a run of keys, such as one post's tokens.
+        spread = None if weights is None else weights.ravel()[self._used // (self._count // weights.size)]
+        totals = np.bincount(self._keys, spread, self._size).astype(np.float32)
         totals[0] = 0
         return totals.take(self._found)
 
@@ -116,7 +133,7 @@ class Pairs:
             viewers.state.posts,
             viewers.state.users,
         )
-        self.rows = rows
+        self.rows = rows.astype(np.intp, copy=False)  # or NumPy would convert it for each look-up
         """Each post's row in `posts`."""
         self.viewer = np.zeros(len(rows), np.int64) if viewer is None else viewer.astype(np.int64)
         """Each viewer's index in `viewers`."""
@@ -152,7 +169,7 @@ class Pairs:
 
     @cached_property
     def author_rows(self) -> np.ndarray:
-        return self.users.rows(self.author)
+        return self.users.rows(self.author).astype(np.intp)
 
     @cached_property
     def followed(self) -> np.ndarray:
@@ -164,11 +181,15 @@ class Pairs:
 
     @cached_property
     def counts(self) -> np.ndarray:
-        return self.posts.counts.take(self.rows, axis=0).clip(min=0)
+        return np.maximum(self.posts.counts.take(self.rows, axis=0), 0)
 
     @cached_property
-    def author_counts(self) -> np.ndarray:
-        return self.users.got.take(self.author_rows, axis=0).clip(min=0)
+    def post_lifts(self) -> np.ndarray:
+        return _lifts(self.state, self.counts)
+
+    @cached_property
+    def author_lifts(self) -> np.ndarray:
+        return _lifts(self.state, np.maximum(self.users.got.take(self.author_rows, axis=0), 0))
 
     @cached_property
     def engagers(self) -> np.ndarray:
@@ -213,6 +234,16 @@ class Pairs:
 
     def _same(self, rows: np.ndarray, part: slice) -> Match:
         return self.match(self.posts.tokens[rows, part], self.tokens[:, part])
+
+
+def _lifts(state: State, counts: np.ndarray) -> np.ndarray:
+    """For each action, a row of its occurrences over those expected from the impressions, smoothed (log).
+
+    With no impressions, that is a log count.
+    """
+    seen, counts = state.totals[state.seen], counts.T.astype(np.float32, order="C")
+    rates = (np.minimum(state.totals / seen, 1) if seen > 0 else 0 * state.totals).astype(np.float32)
+    return np.log((counts + PRIOR) / (rates[:, None] * counts[state.seen] + PRIOR))
 
 
 def row_sums(values: np.ndarray) -> np.ndarray:

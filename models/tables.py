@@ -150,9 +150,12 @@ class Users(Table):
 
 def turns(keys: np.ndarray) -> np.ndarray:
     """How many equal keys come before each."""
-    order = np.argsort(keys, kind="stable")
+    places = np.arange(len(keys))
+    ordered = np.sort(keys.astype(np.int64) << 32 | places)  # several times as fast as a stable argsort
+    starts = places.copy()
+    starts[1:] *= ordered[1:] >> 32 != ordered[:-1] >> 32
     before = np.empty(len(keys), np.int64)
-    before[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
+    before[ordered & 0xFFFFFFFF] = places - np.maximum.accumulate(starts)
     return before
 
 

@@ -4,7 +4,7 @@ They read the live state, which may lag. So they only keep ranking from being wa
 be shown is decided afterwards from SQL, by `Reader.visible` and `unfit`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 
@@ -37,7 +37,7 @@ def not_visible(pairs: Pairs, request: Request) -> np.ndarray:
         author & Flag.SUSPENDED > 0
     )
     guarded = (pairs.flags & Flag.FOLLOWERS > 0) | (author & Flag.PRIVATE > 0)
-    return gone | (guarded & ~pairs.followed) | np.isin(pairs.author, list(request.reader.silenced))
+    return gone | (guarded & ~pairs.followed) | _among(pairs, pairs.author, request.reader.silenced)
 
 
 def not_recommendable(pairs: Pairs, request: Request) -> np.ndarray:
@@ -58,22 +58,22 @@ def promoted(pairs: Pairs, request: Request) -> np.ndarray:
 
 def already_seen(pairs: Pairs, request: Request) -> np.ndarray:
     posts = pairs.posts.number[pairs.rows]
-    return np.isin(posts, acted_on(request.reader.connection, request.reader.viewer, posts))
+    return _among(pairs, posts, acted_on(request.reader.connection, request.reader.viewer, posts))
 
 
 def language(pairs: Pairs, request: Request) -> np.ndarray:
     read = pairs.users.langs[pairs.viewers.rows[0]]
     if not request.settings.rules.languages or not read.any():
         return np.zeros(len(pairs), bool)
-    return ~np.isin(pairs.posts.lang[pairs.rows], [0, *read]) & ~pairs.followed
+    lang = pairs.posts.lang[pairs.rows]
+    return (lang > 0) & ~_among(pairs, lang, read.tolist()) & ~pairs.followed
 
 
 def labelled(pairs: Pairs, labels: list[str]) -> np.ndarray:
     found = np.zeros(len(pairs), bool)
     some = np.flatnonzero(pairs.posts.labels[pairs.rows, 0])
-    found[some] = np.isin(pairs.posts.labels[pairs.rows[some]], [text.token(label) for label in labels]).any(
-        1
-    )
+    if len(some):
+        found[some] = np.isin(pairs.posts.labels[pairs.rows[some]], [*map(text.token, labels)]).any(1)
     return found
 
 
@@ -85,3 +85,8 @@ def unfit(shown: Shown, settings: Settings) -> str | None:
     if labels and not {*map(text.token, labels)}.isdisjoint(map(text.token, settings.rules.drop_labels)):
         return dropped_label.__name__
     return None
+
+
+def _among(pairs: Pairs, values: np.ndarray, keys: Collection[int]) -> np.ndarray:
+    """`np.isin`, in a fraction of its time."""
+    return pairs.match(np.array([[*keys]]), values)() > 0 if keys else np.zeros(len(values), bool)

@@ -83,12 +83,12 @@ class Funnel:
         return pairs.take(chosen), bits[chosen], relaxed
 
     def keeps(self, request: Request, pairs: Pairs, skip: Collection[str] = ()) -> np.ndarray:
-        kept = np.ones(len(pairs), bool)
+        kept, count = np.ones(len(pairs), bool), len(pairs)
         for name, rule in self.filters.items():
             if name not in skip:
-                with request.stage(name, int(kept.sum())) as stage:
+                with request.stage(name, count) as stage:
                     kept &= ~np.asarray(rule(pairs, request), bool)
-                    stage["out"] = int(kept.sum())
+                    stage["out"] = count = int(np.count_nonzero(kept))
         return kept
 
     def shortlist(self, request: Request, pairs: Pairs) -> np.ndarray:
@@ -127,16 +127,18 @@ class Funnel:
                 pairs.author, scores, pairs.posts.author[earlier], rules
             )
             scores = scores * decay
-            held = np.isin(rerank.threads(pairs.state, pairs.rows), rerank.threads(pairs.state, earlier))
+            held = np.zeros(len(pairs), bool)
+            if len(earlier) and rules.one_per_thread:
+                held = np.isin(rerank.threads(pairs.state, pairs.rows), rerank.threads(pairs.state, earlier))
             gaps = [rule(pairs, rules) for rule in SPACINGS]
             order = np.argsort(-scores, kind="stable")
             order = order if last else rerank.leave_room(order, pairs.author, rules.author_gap)
-            order = rerank.spread(order, gaps, held & rules.one_per_thread)
+            order = rerank.spread(order, gaps, held)
             if not len(earlier):
                 # A post that breaks a spacing rule further up is no gift to the reader.
-                above = order[: rules.fresh_position]
-                clashes = np.any([gap.between[above] & (gap.positions > 0) for gap in gaps], (0, 1))
-                clashes[above] = False
+                above, clashes = np.argsort(order) < rules.fresh_position, np.zeros(len(order), bool)
+                for one, other in (gap.clashes for gap in gaps if gap.positions):
+                    clashes[other[above[one] & ~above[other]]] = True
                 order = rerank.reserve(order, rerank.is_fresh(pairs, rules) & ~clashes, rules.fresh_position)
             order = rerank.share_network(order, pairs.followed, rules.out_of_network_share)
         return Reranked(order, scores, multipliers)

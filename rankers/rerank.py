@@ -1,5 +1,6 @@
 """From scores to an order: multipliers, then spacing, then quotas. Spacing gives way before a page does."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -23,8 +24,8 @@ _FEW_ENGAGERS = 3
 class Gap(NamedTuple):
     """What a spacing rule asks for."""
 
-    between: np.ndarray
-    """N × N: whether two posts clash."""
+    clashes: np.ndarray
+    """2 × M: the pairs of posts that clash, both ways round. A post may be paired with itself."""
     positions: int
 
 
@@ -66,23 +67,23 @@ def author_decay(authors: np.ndarray, scores: np.ndarray, earlier: np.ndarray, r
 
 
 def same_thread(pairs: Pairs, rules: Rules) -> Gap:
-    roots = threads(pairs.state, pairs.rows)
-    return Gap(roots[:, None] == roots, len(pairs) * rules.one_per_thread)
+    return Gap(_equal(threads(pairs.state, pairs.rows)), len(pairs) * rules.one_per_thread)
 
 
 def same_author(pairs: Pairs, rules: Rules) -> Gap:
-    return Gap(pairs.author[:, None] == pairs.author, rules.author_gap)
+    return Gap(_equal(pairs.author), rules.author_gap)
 
 
 def similar_text(pairs: Pairs, rules: Rules) -> Gap:
     words = pairs.tokens[:, WORD_TOKENS]
-    distinct, column, counts = np.unique(words, return_inverse=True, return_counts=True)
-    shared = (counts > 1) & (distinct > 0)
-    has = np.zeros((len(words), shared.sum() + 1), np.float32)
-    has[np.arange(len(words))[:, None], (np.cumsum(shared) * shared)[column]] = 1
+    found = np.sort(words[words > 0])
+    shared = np.unique(found[1:][found[1:] == found[:-1]])
+    has = np.zeros((len(words), len(shared) + 1), np.float32)
+    column = pairs.match(np.append(shared, 0)[None], words)(np.arange(1, len(shared) + 2))
+    has[np.arange(len(words))[:, None], column.astype(np.int64)] = 1
     has[:, 0] = 0
     enough = has @ has.T >= rules.similarity * np.maximum(row_sums(words > 0), 1)
-    return Gap(enough & enough.T, rules.similar_gap)
+    return Gap(_where(enough & enough.T), rules.similar_gap)
 
 
 def uncrowd(order: np.ndarray, pairs: Pairs, rules: Rules, batch: int) -> np.ndarray:
@@ -108,26 +109,39 @@ def spread(order: np.ndarray, gaps: Sequence[Gap], held: np.ndarray) -> np.ndarr
 
     `held` posts start as if they broke the first rule. Sets of posts are integers, the best post lowest.
     """
-    size = len(order)
-    clashes = [_as_sets(gap.between[order][:, order]) for gap in gaps]
-    barred = [_as_sets(held[None, order]) * size, *([0] * size for _ in gaps[1:])]  # by rule and position
-    left, placed = (1 << size) - 1, []
+    size, places = len(order), np.argsort(order)
+    clashes = [_sets(*places[gap.clashes]) for gap in gaps]
+    first = int.from_bytes(np.packbits(held[order], bitorder="little"), "little")
+    barred = [[first] * size, *([0] * size for _ in gaps[1:])]  # by rule and position
+    left, placed, clashing = (1 << size) - 1, [], set[int]().union(*clashes)
     for position in range(size):
         free = left
         for at in barred:
             free = free & ~at[position] or free
         best = free & -free
         left ^= best
-        placed.append(best.bit_length() - 1)
-        for gap, others, at in zip(gaps, clashes, barred, strict=True):
-            if clashing := others[placed[-1]] & left:
+        placed.append(post := best.bit_length() - 1)
+        for gap, sets, at in zip(gaps, clashes, barred, strict=True) if post in clashing else ():
+            if others := sets.get(post, 0) & left:
                 for later in range(position + 1, min(position + 1 + gap.positions, size)):
-                    at[later] |= clashing
+                    at[later] |= others
     return order[placed]
 
 
-def _as_sets(rows: np.ndarray) -> list[int]:
-    return [int.from_bytes(row, "little") for row in np.packbits(rows, axis=1, bitorder="little")]
+def _sets(first: np.ndarray, second: np.ndarray) -> dict[int, int]:
+    """For each post that clashes with any other, the set of those."""
+    sets, distinct = defaultdict[int, int](int), first != second
+    for one, other in zip(first[distinct].tolist(), second[distinct].tolist(), strict=True):
+        sets[one] |= 1 << other
+    return sets
+
+
+def _equal(keys: np.ndarray) -> np.ndarray:
+    return _where(keys[:, None] == keys)
+
+
+def _where(square: np.ndarray) -> np.ndarray:
+    return np.array(np.divmod(np.flatnonzero(square), len(square)))
 
 
 def share_network(order: np.ndarray, followed: np.ndarray, share: float) -> np.ndarray:
@@ -161,9 +175,11 @@ def reserve(order: np.ndarray, eligible: np.ndarray, position: int) -> np.ndarra
 def threads(state: State, rows: np.ndarray) -> np.ndarray:
     """The post that each one's chain of replies starts from."""
     roots = state.posts.number[rows]
+    climbing = np.arange(len(rows))
     for _ in range(_THREAD_DEPTH):
-        parents = state.posts.parent[state.posts.rows(roots)]
-        if not parents.any():
+        parents = state.posts.parent[rows]
+        if not len(climbing := climbing[parents > 0]):
             break
-        roots = np.where(parents > 0, parents, roots)
+        roots[climbing] = parents[parents > 0]
+        rows = state.posts.rows(roots[climbing])
     return roots

@@ -25,12 +25,21 @@ _viewer = bindparam("viewer")
 _in_force = or_(_relations.until.is_(None), _relations.until > bindparam("now"))
 
 
-def _stands(actor: ColumnElement[int], kind: int, target: ColumnElement[int]) -> ColumnElement[bool]:
+def _by_viewer(kind: int) -> ColumnElement[bool]:
     # A scalar is a probe for each post. PostgreSQL may turn EXISTS into a hash of all the viewer's rows.
     probe = select(_relations.kind).where(
-        _relations.actor == actor, _relations.kind == kind, _relations.target == target, _in_force
+        _relations.actor == _viewer, _relations.kind == kind, _relations.target == _posts.author, _in_force
     )
     return probe.scalar_subquery().is_not(None)
+
+
+# As a range, it probes the index by target, where all of a page's probes fall on one leaf.
+_blocks_viewer = (
+    select(_relations.kind)
+    .where(_relations.target == _viewer, _relations.kind == Kind.BLOCK)
+    .where(_relations.actor.between(_posts.author, _posts.author))
+    .scalar_subquery()
+)
 
 
 class Post(NamedTuple):
@@ -58,9 +67,9 @@ class Post(NamedTuple):
 _POSTS = select(
     *(_posts[name] for name in Post._fields[:10]),
     *(_users.public_id, _users.suspended, _users.private, _users.discoverable),
-    _stands(_viewer, Kind.FOLLOW, _posts.author),
-    _stands(_viewer, Kind.MUTE, _posts.author),
-    _stands(_viewer, Kind.BLOCK, _posts.author) | _stands(_posts.author, Kind.BLOCK, _viewer),
+    _by_viewer(Kind.FOLLOW),
+    _by_viewer(Kind.MUTE),
+    _by_viewer(Kind.BLOCK) | _blocks_viewer.is_not(None),
 ).outerjoin_from(core.posts, core.users, _users.id == _posts.author)
 _BY_NUMBER = _POSTS.where(among(_posts.id, "keys"))
 _BY_SNOWFLAKE = _POSTS.where(among(_posts.snowflake, "keys"))

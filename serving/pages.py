@@ -154,7 +154,7 @@ def _page(items: list[Json], next_cursor: str | None, degraded: list[str]) -> Js
 
 
 def _items(services: Services, reader: Reader, posts: Sequence[tuple[Shown, list[str]]]) -> list[Json]:
-    counts = services.live.counts(reader.connection, [shown.post for shown, _ in posts])
+    counts = services.live.counts(reader.connection, reader.head.seq, [shown.post for shown, _ in posts])
     return [
         {
             "item_id": shown.item_id,

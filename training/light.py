@@ -10,7 +10,8 @@ from onnx import TensorProto, helper
 from .metrics import places
 from .rows import Rows
 
-_TREES, _LEAVES = 60, 16
+_TREES, _LEAVES = 30, 16
+_FEATURES = 16  # computing features for every candidate costs more than the trees do
 
 
 def train_light(pools: Rows, heavy: np.ndarray, names: Sequence[str], seed: int) -> tuple[bytes, list[str]]:
@@ -19,7 +20,13 @@ def train_light(pools: Rows, heavy: np.ndarray, names: Sequence[str], seed: int)
     target = -np.log(share + 0.01)  # steep among a pool's best, where the cut falls
     options = {"num_leaves": _LEAVES, "learning_rate": 0.25, "max_bin": 63, "seed": seed}
     steady = {"deterministic": True, "force_col_wise": True, "num_threads": 1, "verbose": -1}
-    booster = lightgbm.train(options | steady, lightgbm.Dataset(pools.matrix(names), target), _TREES)
+
+    def fit(names: Sequence[str]) -> lightgbm.Booster:
+        return lightgbm.train(options | steady, lightgbm.Dataset(pools.matrix(names), target), _TREES)
+
+    gains = fit(names).feature_importance("gain")
+    names = [names[index] for index in np.argsort(-gains, kind="stable")[:_FEATURES]]
+    booster = fit(names)
     used = np.flatnonzero(booster.feature_importance()).tolist() or [0]
     return _to_onnx(booster.dump_model()["tree_info"], used), [names[index] for index in used]
 

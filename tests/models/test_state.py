@@ -121,7 +121,7 @@ def test_past_its_caps_the_state_stays_level_and_recalls_from_sql(tmp_path):
     with store.connect() as connection:
         old, fan = post_numbers(connection, ["old"])["old"], user_number(connection, "fan")
         assert not live.state.posts.rows([old]) and not live.state.users.rows([fan])
-        assert live.counts(connection, [old]) == {old: {"like": 1, "reply": 0, "repost": 0}}
+        assert live.counts(connection, 0, [old]) == {old: {"like": 1, "reply": 0, "repost": 0}}
         live.recall_posts(connection, [old])
         live.recall_user(connection, fan)
     after = features(store, live.state, ["fan"], ["old"])

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import shutil
 import threading
 from contextlib import closing
@@ -58,10 +59,11 @@ def runs(settings):
 def download(settings, uri):
     """As a notebook would."""
     address = f"sqlite:///{quote(str(settings.home))}/mlflow/mlflow.db"
-    with open_mlflow(settings), TemporaryDirectory() as folder:
+    variables = patch.dict(os.environ, MLFLOW_TRACKING_URI=address)
+    with open_mlflow(settings), variables, TemporaryDirectory() as folder:
         from mlflow.artifacts import download_artifacts
 
-        download_artifacts(uri, dst_path=folder, tracking_uri=address, registry_uri=address)
+        download_artifacts(uri, dst_path=folder)
         return {path.name: path.read_bytes() for path in Path(folder).rglob("*.*")}
 
 

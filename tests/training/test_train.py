@@ -38,13 +38,13 @@ def test_a_rare_action_gets_no_head_and_is_named():
 def test_likes_alone_teach_a_planted_taste(tmp_path):
     """R4: each user likes only one topic, and nobody reports an impression."""
     rng, events = np.random.default_rng(0), [follow("u0", "a0", at=T)]
-    for n in range(450):
+    for n in range(210):
         events.append(post(f"p{n}", f"a{rng.integers(40)}", text=TOPICS[n % 3], at=T + n * HOUR))
         fans = rng.choice(10, 3, replace=False) * 3 + n % 3
         events += [
             action(f"u{fan}", f"p{n}", at=T + n * HOUR + int(rng.integers(1, 9 * HOUR))) for fan in fans
         ]
-    events += [post(f"new{n}", f"b{n}", text=TOPICS[n % 3], at=T + 460 * HOUR) for n in range(6)]
+    events += [post(f"new{n}", f"b{n}", text=TOPICS[n % 3], at=T + 220 * HOUR) for n in range(6)]
     with running(tmp_path, redis=False) as api:
         api.send(*sorted(events, key=lambda event: event["at"]))
     (tmp_path / "feedloom.toml").write_text('clock = "events"\n')
