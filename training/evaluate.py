@@ -104,7 +104,7 @@ def replay(
     progress: Progress,
     rivals: Rivals | None = None,
 ) -> dict[str, Any]:
-    """Serve these requests in order, with the bundle frozen. The first two rivals are references too."""
+    """Serve these requests in order, with the bundle frozen. All are compared with the first rival too."""
     services = rehearsal.serve(bundle)
     judge, outcomes = Judge(services, rivals or {}), []
     for index, ask in enumerate(asks):
@@ -127,7 +127,7 @@ def replay(
         "new posts": new_post,
         "established posts": ~new_post,
     }
-    rankers = _quality(table, ("newest", *[*(rivals or ())][:2]))
+    rankers = _quality(table, ("newest", *[*(rivals or ())][:1]))
     return {
         "requests": len(table),
         "rankers": rankers,

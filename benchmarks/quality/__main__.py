@@ -24,10 +24,11 @@ parser.add_argument("set", choices=SETS)
 parser.add_argument("folder", type=Path, help="holds the set's tables")
 parser.add_argument("--tune", action="store_true", help="measure on an earlier period, never on the test")
 parser.add_argument("--ablate", action="store_true", help="also train the heavy ranker without each part")
-parser.add_argument("--peers", action="store_true", help="also train another library's model")
+parser.add_argument("--peers", action="store_true", help="also train LightGBM and another library's model")
 parser.add_argument("--work", type=Path, help="keep the home and the rows here; a later run reuses them")
 options = parser.parse_args()
 
 os.environ["FEEDLOOM_CLOCK"] = "events"
 with tempfile.TemporaryDirectory(prefix="feedloom-quality-") as scratch:
-    SETS[options.set].run(options.work or Path(scratch), options)
+    (work := options.work or Path(scratch)).mkdir(exist_ok=True)
+    SETS[options.set].run(work, options)

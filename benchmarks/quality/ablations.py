@@ -11,29 +11,21 @@ from feedloom.models.bundle import Bundle
 from feedloom.training import fit, networks
 from feedloom.training.plan import Plan
 
-FEATURE_GROUPS = {
-    "post engagement": "idle livelier_posts engagers heat impressions post_lift post_dwell",
-    "author": "author_followers author_posts author_activity author_away author_lift",
-    "visit timing": "away since_visit age_at_visit idle_at_visit passed_over age_over_last usual_age "
-    "taste_for_age taste_for_crowds",
-    "graph": "followed author_affinity author_exposure social_proof co_engagement",
-    "content affinity": "tag_affinity attribute_affinity attribute_taste word_affinity best_word "
-    "like_history like_recent near_history",
-}
+PERSONAL = """age_at_visit idle_at_visit passed_over age_over_last usual_age followed author_affinity
+author_exposure social_proof co_engagement tag_affinity attribute_affinity attribute_taste word_affinity
+best_word like_history like_recent near_history"""
 PARTS = {
     "attention": (networks, "_attend", lambda scores, values: 0 * scores @ values),
     "masks": (networks.MaskBlock, "forward", lambda self, inputs, hidden: self.layer(hidden)),
-    "last pass": (fit, "catch_up", lambda *_: None),
 }
 
 
 def ablated(folder, bundle):
     plan = Plan.load(folder)
     yield "another seed", _again(folder, bundle, plan.model_copy(update={"seed": plan.seed + 1}))
-    for name, families in FEATURE_GROUPS.items():
-        kept = [i for i, it in enumerate(plan.features) if it.partition(":")[0] not in families.split()]
-        fewer = {key: [getattr(plan, key)[i] for i in kept] for key in ("features", "mean", "spread")}
-        yield f"no {name} features", _again(folder, bundle, plan.model_copy(update=fewer))
+    kept = [i for i, name in enumerate(plan.features) if name.partition(":")[0] not in PERSONAL.split()]
+    fewer = {key: [getattr(plan, key)[i] for i in kept] for key in ("features", "mean", "spread")}
+    yield "no viewer × post features", _again(folder, bundle, plan.model_copy(update=fewer))
     yield "no embeddings", _again(folder, bundle, plan.model_copy(update={"vocabulary": []}))
     for name, change in PARTS.items():
         with patch.object(*change):

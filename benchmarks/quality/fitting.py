@@ -34,7 +34,9 @@ def fit(store, folder):
         for checkpoint in folder.glob("*.checkpoint"):
             checkpoint.unlink()
         fit_networks(folder, store.settings, step)
-        return assemble(folder, store.settings, step).bundle
+        trained = assemble(folder, store.settings, step)
+    print(f"validation loss: {trained.report['validation_loss']['heavy']['mean']:.4f}")
+    return trained.bundle
 
 
 def heavy_chances(bundle, settings):

@@ -48,16 +48,17 @@ def run(work, options):
                 import_paths(store, tables)
         bundle = fit(store, work / "rows")
         shelf.publish(store, bundle)
-    rivals = {"lightgbm": lightgbm_chances(work / "rows", HEADS)}
-    rivals["formula"] = lambda pairs: {"long_view": formula(lambda name: FEATURES.column(pairs, name))}
+    rivals = {"formula": lambda pairs: {"long_view": formula(lambda name: FEATURES.column(pairs, name))}}
     if options.peers:
         from .peers import mmoe
 
+        rivals["lightgbm"] = lightgbm_chances(work / "rows", HEADS[:1])
         rivals["torch-rechub MMoE"] = mmoe(work / "rows", HEADS)
     with closing(wire(settings)) as services:
         chances, pairs = score(services, test, one_by_one=options.ablate)
         chances |= {name: rival(pairs[0]) for name, rival in rivals.items()}
         if options.ablate:
+            report(test, chances)
             from .ablations import ablated
 
             for name, other in ablated(work / "rows", bundle):

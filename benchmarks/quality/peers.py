@@ -1,6 +1,7 @@
 """Other libraries' models, on the same data. Only this benchmark needs those libraries."""
 
 import copy
+from functools import lru_cache
 
 import numpy as np
 from scipy.sparse import csr_matrix
@@ -26,6 +27,7 @@ def als(store, engagements):
     model.fit(csr_matrix((np.ones(len(posts), np.float32), (users, posts))), show_progress=False)
     known = len(model.user_factors)
 
+    @lru_cache(1)
     def scores(pairs):
         if (viewer := pairs.viewers.numbers[0]) >= known:
             return np.zeros(len(pairs))

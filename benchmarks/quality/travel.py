@@ -50,10 +50,9 @@ def run(work, options):
             import_paths(store, [options.folder])
         with rehearse(store, since) as rehearsal:
             bundle = fit(rehearsal.store, work / "rows")
-            chances = {
-                "lightgbm": lightgbm_chances(work / "rows", bundle.manifest.heads),
-                "heavy": heavy_chances(bundle, settings),
-            }
+            chances = {"heavy": heavy_chances(bundle, settings)}
+            if options.peers:
+                chances["lightgbm"] = lightgbm_chances(work / "rows", bundle.manifest.heads)
             if options.ablate:
                 from .ablations import ablated
 
@@ -67,9 +66,9 @@ def run(work, options):
             report = replay(rehearsal, bundle, requests(firsts, since, until), step, rivals)
     print(f"the bundle's best: {bundle.manifest.best}")
     print_replay(report)
-    paired = table("ranker", "NDCG@10 over LightGBM's", "over the heavy ranker's")
+    paired = table("ranker", "NDCG@10 over the heavy ranker's, paired")
     for name, found in report["rankers"].items():
-        paired.add_row(name, estimate(found["over_lightgbm"]), estimate(found["over_heavy"]))
+        paired.add_row(name, estimate(found["over_heavy"]))
     out.print(paired)
 
 
