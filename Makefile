@@ -3,13 +3,16 @@ BIN := .venv/bin
 # Where set-up puts programs that come from micromamba.
 export PATH := $(PATH):$(CURDIR)/.venv/redis/bin:$(CURDIR)/.venv/postgres/bin
 
-.PHONY: demo test lint setup redis test-programs
+.PHONY: demo test bench lint setup redis test-programs
 
 demo: setup
 	$(BIN)/feedloom demo
 
 test: lint test-programs
 	$(BIN)/pytest -n 2 --dist loadfile
+
+bench: setup
+	$(BIN)/python -m benchmarks.speed build/speed
 
 lint: setup
 	$(BIN)/ruff check .

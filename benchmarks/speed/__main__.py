@@ -33,8 +33,11 @@ def figures(found):
         "first page at half of it, p99": latency(half["p99"]),
         "later pages, p50": latency(found["later"]["p50"]),
         "Following, p50": latency(found["following"]["p50"]),
-        "5,000 followees, p99": latency(found["wide"]["p99"]),
-        "timeline rebuilt, p99": latency(found["rebuilt"]["p99"]),
+        **{
+            f"{feed}, {name}, {key}": latency(found[name][feed][key])
+            for name in ("5,000 followees", "timeline rebuilt")
+            for feed, key in (("for_you", "p50"), ("for_you", "p99"), ("following", "p99"))
+        },
         "3 × saturation": shedding(found["curve"][3.0]),
         "2 s later, at half": shedding(found["recovered"]),
         **{f"events, {size} a call": f"{rate:,.0f}/s" for size, rate in found["events_per_second"].items()},
@@ -48,15 +51,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="keeps the worlds between runs, and gets the plots")
     parser.add_argument("--worlds", nargs="+", choices=worlds.SCALES, default=["usual", "large"])
-    parser.add_argument("--seconds", type=int, default=20, help="the length of one step of load")
+    parser.add_argument("--seconds", type=int, default=10, help="the length of one step of load")
     options = parser.parse_args()
 
     results = {}
     for name in options.worlds:
         home, costs = worlds.prepare(options.folder, name)
-        users, actions = worlds.activity(home)
+        activity = worlds.activity(home)
         with worlds.serving(home) as server:
-            results[name] = costs | asyncio.run(measure(server, users, actions, options.seconds))
+            results[name] = costs | asyncio.run(measure(server, activity, options.seconds))
 
     table = Table("simulated; latency in ms = yardsticks", *results, box=None)
     columns = [figures(found) for found in results.values()]

@@ -23,7 +23,8 @@ class Answer(NamedTuple):
 
 
 class Traffic:
-    def __init__(self, server, users, actions):
+    def __init__(self, server, users, actions, active):
+        self._without_timeline = set(active)
         self._users, self._weights = users, (actions + 1) / (actions + 1).sum()
         self._run, self._serial = secrets.token_hex(4), count()
         self._reads, self._shown = count(1), ["p0"]
@@ -41,6 +42,14 @@ class Traffic:
         """Drawn by activity. Some have never acted, and some are unknown."""
         drawn = self.rng.choice(len(self._users), size, p=self._weights)
         return [self.new_id() if self.rng.random() < UNKNOWN else self._users[index] for index in drawn]
+
+    async def readers(self, size):
+        """Viewers as a running site has them: those active lately have a timeline, and the others none."""
+        viewers = self.viewers(size)
+        for viewer in self._without_timeline.intersection(viewers):
+            self._without_timeline.remove(viewer)
+            await self.read({"viewer": viewer, "feed": "following", "limit": 1, "preview": "true"})
+        return viewers
 
     def anyone(self, size):
         return [self._users[index] for index in self.rng.choice(len(self._users), size, replace=False)]

@@ -48,8 +48,8 @@ def summary(answers):
     }
 
 
-async def measure(server, users, actions, seconds):
-    traffic = Traffic(server, users, actions)
+async def measure(server, activity, seconds):
+    traffic = Traffic(server, *activity)
     async with traffic.session:
         found, yardsticks = {}, [yardstick()]
         for part in (first_pages, stages, cheap_pages, hard_viewers, events):
@@ -64,24 +64,26 @@ def asks(viewers, **query):
 
 
 async def first_pages(traffic, seconds):
-    """No timeline is built beforehand, so most of these requests also rebuild one."""
-    await traffic.closed_loop(traffic.read, asks(traffic.viewers(200)), 1)
-    answers, took = await traffic.closed_loop(traffic.read, asks(traffic.viewers(30 * seconds)), 2)
+    await traffic.closed_loop(traffic.read, asks(await traffic.readers(100)), 1)
+    answers, took = await traffic.closed_loop(traffic.read, asks(await traffic.readers(30 * seconds)), 2)
     saturation, curve = len(answers) / took, {}
     assert all(answer.body["model"]["ranker"] == "heavy" for answer in answers)
 
     async def at(load, seconds):
-        queries = asks(traffic.viewers(round(load * saturation * seconds)))
+        queries = asks(await traffic.readers(round(load * saturation * seconds)))
         return summary(await traffic.open_loop(queries, load * saturation))
 
     for load in LOADS:
         curve[load] = await at(load, seconds * (2 if load == 0.5 else 1 if load < 1 else 0.5))
-    await at(0.5, 2)
-    return {"saturation": saturation, "curve": curve, "recovered": await at(0.5, seconds / 2)}
+    # The last overload runs straight into a normal load, of which the first two seconds do not count.
+    flood, calm = (asks(await traffic.readers(round(size * saturation))) for size in (6, 1 + seconds / 4))
+    await traffic.open_loop(flood, 3 * saturation)
+    recovered = summary((await traffic.open_loop(calm, saturation / 2))[round(saturation) :])
+    return {"saturation": saturation, "curve": curve, "recovered": recovered}
 
 
 async def stages(traffic, seconds):
-    answers, _ = await traffic.closed_loop(traffic.read, asks(traffic.viewers(300), trace="true"), 1)
+    answers, _ = await traffic.closed_loop(traffic.read, asks(await traffic.readers(200), trace="true"), 1)
     rows = defaultdict(list)
     for answer in answers:
         for row in answer.body["trace"]:
@@ -116,14 +118,16 @@ async def hard_viewers(traffic, seconds):
         for start in range(0, len(follows), 1000):
             await traffic.send(follows[start : start + 1000])
     found = {}
-    for name, viewers, rounds in (("wide", wide, 10), ("rebuilt", traffic.anyone(200), 1)):
-        answers = []
+    for name, viewers, rounds in (
+        ("5,000 followees", wide, 10),
+        ("timeline rebuilt", traffic.anyone(200), 1),
+    ):
+        found[name] = {}
         for feed in ("for_you", "following"):
             await traffic.send(
                 [{"type": "follow", "user_id": id, "target_id": traffic.new_id()} for id in viewers]
             )
-            answers += [await traffic.read(query) for query in asks(viewers * rounds, feed=feed)]
-        found[name] = summary(answers)
+            found[name][feed] = summary([await traffic.read(it) for it in asks(viewers * rounds, feed=feed)])
     return found
 
 

@@ -6,11 +6,13 @@ import subprocess
 import sys
 import time
 from contextlib import closing, contextmanager
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
 from feedloom.data.settings import load_settings
 from feedloom.data.store.database import Store
+from feedloom.data.times import DAY
 from feedloom.models.live import Live
 
 LARGE = {"users": 100_000, "follows": 10_000_000, "posts": 1_000_000, "actions": 5_000_000}
@@ -69,13 +71,14 @@ def prepare(folder, name):
 
 
 def activity(home):
-    """Each user's id and number of actions. The first call also leaves the snapshot that a start loads."""
+    """Each user's id and number of actions, and the ids of those who were active lately."""
     with closing(Store(load_settings(home))) as store, store.connect() as connection:
         live = Live(store)
         live.start()
         numbers, ids = zip(*connection.exec_driver_sql("SELECT id, public_id FROM users"), strict=True)
-        users = live.state.users
-        return list(ids), users.did[users.rows(list(numbers))].sum(1)
+        users, since = live.state.users, store.head().newest_at - store.settings.fanout.active_days * DAY
+        rows = users.rows(list(numbers))
+        return list(ids), users.did[rows].sum(1), set(compress(ids, users.active_at[rows] > since))
 
 
 @contextmanager
