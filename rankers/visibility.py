@@ -205,14 +205,16 @@ class Reader:
                 return
             linked = self._linked(post.quote_of)
             yield from linked
-            post = linked[-1]
+            if (post := linked[-1]).original:  # a circle of reposts leads nowhere
+                return
 
     def _linked(self, number: int | None) -> tuple[Post, ...]:
         """A link to a repost is a link to its original too."""
         if not number:
             return ()
         post = self.posts[number]
-        return (post, self.posts[post.original]) if post.original else (post,)
+        original = self.posts[post.original] if post.original else None
+        return (post, original) if original and not original.original else (post,)
 
     def _text(self, post: Post) -> str:
         return self._contents.get(post.id, {}).get("text", "")

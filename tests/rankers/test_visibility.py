@@ -165,3 +165,10 @@ def test_an_edit_shows_at_once_whatever_the_cache_holds(site, max_bytes):
     assert site.page("v").items[0][0].content == {"text": "first"}
     site.send({"type": "edit_post", "post_id": "p", "text": "second"})
     assert site.page("v").items[0][0].content == {"text": "second"}
+
+
+def test_a_circle_of_reposts_has_no_original_for_a_quote_to_reach(site):
+    circle = [post("one", "a", repost_of="two", text="cat"), post("two", "a", repost_of="one", text="cat")]
+    site.send(*circle, post("repost", "b", repost_of="one"), post("quote", "c", quote_of="repost"))
+    site.send(mute_word("cat"))
+    assert rule(site, "v", "quote") is None
