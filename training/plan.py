@@ -16,6 +16,8 @@ _FILE = "plan.json"
 _MOST_TOKENS = 20_000
 _TOKEN_POSTS = 8  # a rarer token would let a network recognise single posts
 _ID_ROWS = 30
+# A logged impression falls in mid visit, but its page was ranked at the visit's start, when these differed.
+_WITHIN_A_VISIT = ("away", "age_at_visit", "idle_at_visit", "passed_over", "age_over_last")
 
 
 class Plan(BaseModel):
@@ -82,6 +84,7 @@ def make_plan(rows: Rows, contents: Contents, settings: Settings, sampled: bool)
     stands_for = np.exp(-rows.pairs["log_q"]) * usable
     rates = (usable @ labels.astype(float)) / (stands_for @ occurs[index[rows.request]])
     features = {name: column for name, column in rows.features.items() if np.ptp(column) > 1e-6}
+    features = {name: column for name, column in features.items() if sampled or name not in _WITHIN_A_VISIT}
     return Plan(
         seed=settings.training.seed,
         sampled=sampled,
