@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 from sqlalchemy import (
     BigInteger,
     Connection,
-    Executable,
     Integer,
     bindparam,
     cast,
@@ -19,7 +18,7 @@ from sqlalchemy import (
 from ..data.ids import LAST_SNOWFLAKE
 from ..data.store.log import Kind
 from ..data.store.schema import core
-from ..data.store.sql import among
+from ..data.store.sql import Query, among, fetch
 
 Snowflakes = NDArray[np.int64]
 
@@ -71,8 +70,8 @@ def arrived_since(connection: Connection, viewer: int, seq: int, limit: int) -> 
 
 def reposts_in_network(connection: Connection, viewer: int, originals: set[int]) -> list[int]:
     """The numbers of the network's reposts of these posts."""
-    return list(connection.scalars(_REPOSTS, {"viewer": viewer, "originals": originals}))
+    return [row[0] for row in fetch(connection, _REPOSTS, viewer=viewer, originals=originals)]
 
 
-def _read(connection: Connection, query: Executable, **parameters: Any) -> Snowflakes:
-    return np.array(connection.scalars(query, parameters).all(), np.int64)
+def _read(connection: Connection, query: Query, **parameters: Any) -> Snowflakes:
+    return np.array([row[0] for row in fetch(connection, query, **parameters)], np.int64)

@@ -11,6 +11,7 @@ from ..data.ids import LAST_SNOWFLAKE
 from ..data.store.database import Head, Store
 from ..data.store.schema import core
 from ..data.store.schema.delivery import authors, buckets, outbox
+from ..data.store.sql import fetch
 from . import history
 from .celebrities import Celebrities
 from .delivery.cache import Cache, CacheDown
@@ -84,7 +85,7 @@ class Timelines:
             return Timeline(floor=-1)
         if not self._cache.present:
             return Timeline()
-        rows = connection.execute(_STATE, {"viewer": viewer, "bucket": viewer % self._lists.buckets}).all()
+        rows = fetch(connection, _STATE, viewer=viewer, bucket=viewer % self._lists.buckets)
         state: list[dict[int, int]] = [{} for _ in range(5)]
         for kind, key, value in rows:
             state[kind][key] = value

@@ -1,6 +1,7 @@
 """What the funnel's stages are given, and the wrapper that times them and lets them fail."""
 
 import logging
+import sqlite3
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -16,7 +17,7 @@ from sqlalchemy.exc import DBAPIError
 from ..data.settings import Settings
 from ..data.store.log import Kind
 from ..data.store.schema.core import log
-from ..data.store.sql import among
+from ..data.store.sql import among, fetch
 from ..data.times import DAY
 from .models import Model, ranker_name
 from .visibility import Reader
@@ -89,7 +90,7 @@ class Request:
     def fallible(self, name: str) -> Iterator[None]:
         try:
             yield
-        except DBAPIError:
+        except (DBAPIError, sqlite3.Error):
             raise  # nothing can be shown without SQL
         except Exception:
             logger.exception("%s failed, and was skipped", name)
@@ -103,9 +104,7 @@ def acted_on(connection: Connection, viewer: int, posts: Sequence[int] | np.ndar
     if not viewer or not len(posts):
         return []
     if len(posts) > 200:  # most viewers have acted on fewer posts than that, so reading them all is quicker
-        found = connection.scalars(
-            _STANDING_SINCE, {"viewer": viewer, "lowest": int(posts.min()), "most": len(posts)}
-        ).all()
+        found = fetch(connection, _STANDING_SINCE, viewer=viewer, lowest=int(posts.min()), most=len(posts))
         if len(found) < len(posts):
-            return list(found)
-    return list(connection.scalars(_STANDING_AMONG, {"viewer": viewer, "posts": posts.tolist()}))
+            return [row[0] for row in found]
+    return [row[0] for row in fetch(connection, _STANDING_AMONG, viewer=viewer, posts=posts.tolist())]

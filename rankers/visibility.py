@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import orjson
 from cachetools import LRUCache
-from sqlalchemy import ColumnElement, Connection, Select, bindparam, or_, select, union_all
+from sqlalchemy import ColumnElement, Connection, bindparam, or_, select, union_all
 
 from ..data.store.database import Head
 from ..data.store.log import Kind
 from ..data.store.schema import core
-from ..data.store.sql import among
+from ..data.store.sql import Query, among, fetch
 from .muted_words import mentions
 
 QUOTE_DEPTH = 4
@@ -120,7 +120,7 @@ class ContentCache:
         with self._lock:
             found = {post.id: hit[0] for post in posts if (hit := self._entries.get((post.id, post.version)))}
         if missing := [post.id for post in posts if post.id not in found]:
-            rows = connection.execute(_CONTENTS, {"keys": missing}).all()
+            rows = fetch(connection, _CONTENTS, keys=missing)
             with self._lock:
                 for number, version, text in rows:
                     if text is not None:
@@ -150,7 +150,7 @@ class Reader:
     @cached_property
     def silenced(self) -> frozenset[int]:
         """Users blocked either way or muted now, up to 2,000: for early filters. `visible` has no limit."""
-        return frozenset(self.connection.scalars(_SILENCED, self._who).all())
+        return frozenset(row[0] for row in fetch(self.connection, _SILENCED, **self._who))
 
     def visible(self, posts: Sequence[int]) -> dict[int, Shown]:
         """Those of the posts that the viewer may see, by number and in the same order."""
@@ -233,7 +233,7 @@ class Reader:
 
     @cached_property
     def _words(self) -> Sequence[str]:
-        return self.connection.scalars(_WORDS, self._who).all() if self.viewer else ()
+        return [row[0] for row in fetch(self.connection, _WORDS, **self._who)] if self.viewer else ()
 
     def _load(self, numbers: Iterable[int]) -> None:
         """Read the posts and all that the rules reach from them, one query for each step away."""
@@ -257,6 +257,6 @@ class Reader:
             if post.reply_to and depth == 0:
                 yield post.reply_to, QUOTE_DEPTH  # a parent's own links do not count
 
-    def _fetch(self, query: Select[Any], keys: Collection[int]) -> list[Post]:
-        rows = self.connection.execute(query, {"keys": keys, **self._who}).all() if keys else []
+    def _fetch(self, query: Query, keys: Collection[int]) -> list[Post]:
+        rows = fetch(self.connection, query, keys=keys, **self._who) if keys else []
         return [self.posts.setdefault(row[0], Post._make(row)) for row in rows]

@@ -9,6 +9,7 @@ from sqlalchemy import Connection, bindparam, func, select, update
 from ..data.errors import FeedloomError
 from ..data.store.database import Store
 from ..data.store.schema.serving import keys
+from ..data.store.sql import fetch
 from ..data.times import format_time, wall_clock
 
 SCOPES = ("read", "write", "admin")
@@ -42,8 +43,8 @@ def digest(key: str) -> str:
 
 def find_key(connection: Connection, key_digest: str) -> Key | None:
     """None if there is no such key, or it was revoked."""
-    row = connection.execute(_STANDING, {"digest": key_digest}).first()
-    return Key(*row) if row else None
+    rows = fetch(connection, _STANDING, digest=key_digest)
+    return Key(*rows[0]) if rows else None
 
 
 def list_keys(store: Store) -> list[dict[str, Any]]:

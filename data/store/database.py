@@ -15,7 +15,7 @@ from ..errors import FeedloomError
 from ..settings import Settings
 from ..times import wall_clock
 from .schema import core
-from .sql import upsert
+from .sql import fetch, upsert
 from .turns import waiting
 
 FORMAT = "1"
@@ -39,7 +39,7 @@ class Head(NamedTuple):
 
 
 def read_head(connection: Connection) -> Head:
-    return Head(*connection.execute(_HEAD).one())
+    return Head._make(fetch(connection, _HEAD)[0])
 
 
 class Store:

@@ -7,7 +7,7 @@ from sqlalchemy import Connection, Row, Select, Table, select
 
 from ..ids import tombstone
 from .schema import core
-from .sql import among
+from .sql import among, fetch
 
 _BY_PUBLIC_ID: dict[Table, Select[*tuple[Any, ...]]] = {
     core.users: select(core.users.c.id, core.users.c.public_id).where(among(core.users.c.public_id, "ids")),
@@ -28,8 +28,8 @@ def find(
 
 def user_number(connection: Connection, user_id: str | None) -> int:
     """0 for nobody, and for a user who was never mentioned."""
-    row = find(connection, core.users, [user_id]).get(user_id) if user_id else None
-    return row[0] if row else 0
+    rows = fetch(connection, _BY_PUBLIC_ID[core.users], ids=[user_id]) if user_id else ()
+    return rows[0][0] if rows else 0
 
 
 def post_numbers(connection: Connection, post_ids: Collection[str]) -> dict[str, int]:

@@ -1,11 +1,12 @@
 """The few things that SQLite and PostgreSQL spell differently."""
 
 from collections.abc import Sequence
+from functools import cache
 from itertools import chain
 from typing import Any
 
 import orjson
-from sqlalchemy import Boolean, ColumnElement, Connection, Dialect, Table, bindparam
+from sqlalchemy import Boolean, ColumnElement, CompoundSelect, Connection, Dialect, Select, Table, bindparam
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
@@ -13,6 +14,8 @@ from sqlalchemy.sql.functions import FunctionElement
 from sqlalchemy.types import NullType, TypeDecorator
 
 _ROWS_A_STATEMENT = 100
+
+Query = Select[*tuple[Any, ...]] | CompoundSelect[*tuple[Any, ...]]
 
 
 class _List(TypeDecorator[Sequence[Any]]):
@@ -61,6 +64,28 @@ def _among_pairs(element: _AmongPairs, compiler: SQLCompiler, **options: Any) ->
         return f"({first}, {second}) IN (SELECT {parts} FROM json_each({values}))"
     parts = "(value >> 32)::int, (value & 4294967295)::int"
     return f"({first}, {second}) IN (SELECT {parts} FROM unnest({values}::bigint[]) AS value)"
+
+
+def fetch(connection: Connection, query: Query, **parameters: Any) -> Sequence[Any]:
+    """The rows of a module's constant query, as tuples in which a boolean may be 0 or 1.
+
+    For the request path: on SQLite, SQLAlchemy's own work would cost more than the query's.
+    """
+    if connection.dialect.name != "sqlite":
+        return connection.execute(query, parameters).all()
+    text, constants, lists = _for_sqlite(query)
+    for name in lists:
+        parameters[name] = orjson.dumps(list(parameters[name])).decode()
+    driver: Any = connection.connection.driver_connection
+    return driver.execute(text, constants | parameters).fetchall()
+
+
+@cache
+def _for_sqlite(query: Query) -> tuple[str, dict[str, Any], list[str]]:
+    compiled = query.compile(dialect=sqlite.dialect(paramstyle="named"))
+    binds = compiled.bind_names.items()
+    constants = {name: bind.value for bind, name in binds if not bind.required}
+    return str(compiled), constants, [name for bind, name in binds if isinstance(bind.type, _List)]
 
 
 def upsert(connection: Connection, table: Table) -> sqlite.Insert | postgresql.Insert:
