@@ -24,7 +24,7 @@ class Index:
         self._cap = state.settings.for_you.indexed_posts
         self._window = round(state.settings.for_you.max_age_days * DAY)
         self._seq, self._oldest, self._highest = state.content_seq, now - self._window, 0
-        rows = self._eligible(state, np.arange(state.posts.size))
+        rows = self.eligible(state, np.arange(state.posts.size))
         vectors = self._vectors(state, rows)
 
         faiss.omp_set_num_threads(1)
@@ -59,13 +59,14 @@ class Index:
         if state.content_seq > self._seq:
             changed = np.flatnonzero(posts.version[: posts.size] > self._seq)
             self._remove(posts.number[changed])
-            rows = self._eligible(state, changed)
+            rows = self.eligible(state, changed)
             self._add(posts.number[rows], self._vectors(state, rows))
             # Posts that await the transformer are indexed again once they have its vector.
             waiting = posts.version[posts.rows(list(state.unencoded))]
             self._seq = int(waiting[waiting > self._seq].min(initial=state.content_seq + 1)) - 1
 
-    def _eligible(self, state: State, rows: np.ndarray) -> np.ndarray:
+    def eligible(self, state: State, rows: np.ndarray) -> np.ndarray:
+        """Those of the rows that belong in the index: past its cap, the liveliest."""
         posts = state.posts
         kind = posts.flags[rows] & (Flag.ARRIVED | Flag.DELETED | Flag.HIDDEN | Flag.REPOST)
         rows = rows[(kind == Flag.ARRIVED) & (posts.created[rows] >= self._oldest)]

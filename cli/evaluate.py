@@ -49,7 +49,7 @@ def evaluate(
 def print_replay(report: Mapping[str, Any]) -> None:
     stages, slices = report["stages"], report["slices"]
     title = f"{report['requests']:,} requests, with 95% intervals"
-    rankers = table("ranker", "NDCG@10", "hit rate@10", "NDCG over newest", title=title)
+    rankers = table("ranker", "NDCG@10", "hit rate@10", "NDCG / newest's", title=title)
     sliced = table(
         "ranker", *(f"{name} ({it['requests']:,})" for name, it in slices.items()), title="NDCG@10"
     )

@@ -24,6 +24,7 @@ def status(as_json: Json = False) -> None:
         print_json(report)
     else:
         delivery = report.pop("delivery")
+        report["promoted_model"] = report["promoted_model"] or "none"
         print_fields(report | delivery)
 
 

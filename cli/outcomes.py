@@ -40,7 +40,9 @@ def report(
     period = _period(since, until)
     with closing(open_store()) as store:
         if not (names := names or sorted(store.settings.experiments)):
-            raise FeedloomError("no experiment is declared; add [experiments.NAME.VARIANT] to feedloom.toml")
+            raise FeedloomError(
+                "no experiment is declared; add [experiments.NAME.VARIANT] to the home's feedloom.toml"
+            )
         reports = {}
         for name in names:
             step(f"reading the pages of {name[:80]!r}")

@@ -69,8 +69,10 @@ def why(
 
 def print_page(page: dict[str, Any]) -> None:
     table = Table("#", "post", "author", "text", "likes", "source", "score", box=None)
-    for name in (1, 2):
-        table.columns[name].overflow = "fold"
+    table.columns[1].overflow = table.columns[2].overflow = "fold"
+    table.columns[1].no_wrap = all(
+        len(item["post_id"]) <= 36 for item in page["items"]
+    )  # to paste into `why`
     for place, item in enumerate(page["items"], 1):
         author = item["author_id"] + (f" via {item['reposted_by']}" if item["reposted_by"] else "")
         text = Text(printable((item["text"] or "")[:200]))
@@ -97,16 +99,26 @@ def print_fields(report: dict[str, Any]) -> None:
     table.add_column(overflow="fold")
     for name, value in report.items():
         if value not in (None, [], {}):
-            table.add_row(name.replace("_", " "), _worded(value))
+            records = isinstance(value, list) and isinstance(value[0], dict)
+            table.add_row(name.replace("_", " "), _tabled(value) if records else _worded(value))
     out.print(table)
+
+
+def _tabled(records: list[dict[str, Any]]) -> Table:
+    table = Table(
+        *(name.replace("_", " ") for name in records[0]), box=None, pad_edge=False, header_style="dim"
+    )
+    for record in records:
+        table.add_row(*map(_worded, record.values()))
+    return table
 
 
 def _worded(value: Any) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{_worded(name)} {_worded(part)}" for name, part in value.items())
     if isinstance(value, list):
-        return ("\n" if value and isinstance(value[0], dict) else ", ").join(map(_worded, value))
-    return f"{value:.4g}" if isinstance(value, float) else printable(str(value))
+        return ", ".join(map(_worded, value))
+    return f"{round(value, 6):.4g}" if isinstance(value, float) else printable(str(value))
 
 
 @contextmanager
@@ -116,5 +128,5 @@ def _reading(user: str) -> Iterator[tuple["Services", "Reader"]]:
 
     with closing(wire(load_settings())) as services, services.reader(user) as reader:
         if not reader.viewer:
-            err.print(f"No event names {printable(user)}, who is read as a new user.", style="yellow")
+            err.print(f"No event names {printable(user)!r}, who is read as a new user.", style="yellow")
         yield services, reader

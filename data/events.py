@@ -204,4 +204,7 @@ def parse_event(raw: Any) -> Event:
         errors = error.errors(include_url=False, include_input=False)
         if errors[0]["type"] == "union_tag_not_found":
             raise FeedloomError("type: an event needs one, such as post, follow or action") from None
+        if errors[0]["type"] == "union_tag_invalid":
+            types = errors[0].get("ctx", {})["expected_tags"].replace("'", "")
+            raise FeedloomError(f"type: give one of {types}. A like or a click has the type action") from None
         raise FeedloomError(describe(errors, skip=1)) from None

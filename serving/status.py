@@ -50,7 +50,8 @@ def window_warning(store: Store) -> str | None:
     days, at = store.settings.for_you.max_age_days, (newest or 0) >> SEQUENCE_BITS
     if newest is None or at >= store.now(store.head()) - days * DAY:
         return None
-    remedy = 'set clock = "events" in feedloom.toml, or ' if store.settings.clock == "wall" else ""
+    file = store.settings.home / "feedloom.toml"
+    remedy = f'set clock = "events" in {file}, or ' if store.settings.clock == "wall" else ""
     return (
         f"every post is older than the For You window of {days:g} days (the newest is from "
         f"{format_time(at)[:10]}), so For You is empty; {remedy}raise for_you.max_age_days"

@@ -11,11 +11,9 @@ from sqlalchemy import select
 from ..candidates.index import Index
 from ..candidates.sources import Query
 from ..data.store.schema.core import posts
-from ..data.times import DAY
 from ..models.pairs import Pairs, Viewers
 from ..models.runtime import Runtime
 from ..models.state import State
-from ..models.tables import Flag
 from ..rankers.for_you import DEFAULT_LIMIT, ForYou
 from ..rankers.formula import BASELINES
 from ..rankers.funnel import Funnel
@@ -97,13 +95,13 @@ class Judge:
 
 
 def index_recall(runtime: Runtime, state: State, now: int, viewers: Sequence[int]) -> np.ndarray:
-    """For each viewer, the share of the window's truly nearest posts that FAISS finds."""
-    table, oldest = state.posts, now - state.settings.for_you.max_age_days * DAY
-    kinds = table.flags[: table.size] & (Flag.ARRIVED | Flag.DELETED | Flag.HIDDEN | Flag.REPOST)
-    rows = np.flatnonzero((kinds == Flag.ARRIVED) & (table.created[: table.size] >= oldest))
-    if not (runtime.retrieves and len(rows)):
+    """For each viewer, the share of the truly nearest indexed posts that FAISS finds."""
+    if not runtime.retrieves:
         return np.zeros(0)
-    index, count = Index(runtime, state, now), min(NEIGHBOURS, len(rows))
+    index = Index(runtime, state, now)
+    rows = index.eligible(state, np.arange(state.posts.size))
+    if not (count := min(NEIGHBOURS, len(rows))):
+        return np.zeros(0)
     parts = np.array_split(rows, len(rows) // 1024 + 1)
     vectors = np.concatenate([runtime.post_vectors(state, part) for part in parts])
     shares = []

@@ -76,9 +76,10 @@ def judge(store: Store, bundle: Bundle, gate: HeldOut) -> dict[str, Any]:
     if verdict["over_formula"]["mean"] <= 0:
         return verdict | {"reason": "it does not beat the formula"}
 
+    beats = "it beats the formula" + ("" if sign(verdict["over_formula"]) else ", within the margin of error")
     version, incumbent = serving(store)
     if incumbent is None:
-        return verdict | {"passed": True, "reason": "it beats the formula"}
+        return verdict | {"passed": True, "reason": beats}
     verdict["incumbent"] = version
     # Rows that the incumbent learned from would flatter it.
     unseen = gate.since(incumbent.manifest.trained_until)
@@ -88,7 +89,7 @@ def judge(store: Store, bundle: Bundle, gate: HeldOut) -> dict[str, Any]:
     verdict["over_incumbent"] = difference(unseen, ours, unseen.ndcg(unseen.scores(incumbent)))
     if sign(verdict["over_incumbent"]) < 0:
         return verdict | {"reason": f"it is significantly worse than version {version}"}
-    reason = f"it beats the formula, and is not significantly worse than version {version}"
+    reason = f"{beats}, and is not significantly worse than version {version}"
     return verdict | {"passed": True, "reason": reason}
 
 

@@ -3,12 +3,14 @@
 import argparse
 import asyncio
 import json
+import sys
 from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
 
 from . import worlds
+from .fidelity import fidelity
 from .measures import measure
 from .plots import plot_load, plot_stages
 
@@ -27,6 +29,8 @@ def figures(found):
     return {
         "yardstick": f"{found['yardstick']:.1f} ms",
         "into the light and heavy rankers": f"{stages['light']['in']:.0f}, {stages['heavy']['in']:.0f}",
+        "heavy's top 20 that the light ranker keeps": f"{found['kept']:.1%}",
+        "FAISS recall@300": f"{found['faiss_recall']:.3f}",
         "saturation": f"{found['saturation']:.0f} first pages/s",
         "first page at a quarter of it, p50": latency(found["curve"][0.25]["p50"]),
         "first page at half of it, p50": latency(half["p50"]),
@@ -56,8 +60,10 @@ def main():
 
     results = {}
     for name in options.worlds:
+        print(f"the {name} world", file=sys.stderr)
         home, costs = worlds.prepare(options.folder, name)
         activity = worlds.activity(home)
+        costs |= fidelity(home, *activity[:2])
         with worlds.serving(home) as server:
             results[name] = costs | asyncio.run(measure(server, activity, options.seconds))
 

@@ -55,7 +55,8 @@ class Edges:
         if type(event) is not Relation and isinstance(event, Action):  # pydantic is slow to say no
             if event.action not in batch.settings.actions:
                 raise FeedloomError(
-                    f"action {event.action!r} is unknown; declare it under [actions] in feedloom.toml"
+                    f"action {event.action!r} is unknown; declare it under [actions] in feedloom.toml, "
+                    "in the home folder"
                 )
             batch.admit(event.user_id)
             post = batch.post(event.post_id)

@@ -150,12 +150,25 @@ def _standing_key(connection: Connection, hashed: str) -> Key:
     raise FeedloomError("the key is unknown or revoked; `feedloom keys create` makes one", "unauthorized")
 
 
+def _refuse_stray_names(request: Request) -> None:
+    """A misspelt `viewer` must not pass for none, which skips that user's blocks and may delete any post."""
+    known = {parameter.alias for parameter in request.scope["route"].dependant.query_params}
+    for name in request.query_params:
+        if name not in known and not name.startswith("_"):
+            raise FeedloomError(
+                f"{name[:80]}: unknown query parameter; the acting user is named by ?viewer=ID"
+            )
+
+
 def _caller(scope: str, *, users: bool) -> Any:
     async def admit(
         request: Request,
         viewer: Annotated[TextId | None, Query(description="The acting user, for a server key.")] = None,
     ) -> Call:
-        return await request.app.state.door.admit(request, viewer, scope, users)
+        call = await request.app.state.door.admit(request, viewer, scope, users)
+        if call.viewer_id is None:
+            _refuse_stray_names(request)
+        return call
 
     return Depends(admit)
 

@@ -46,7 +46,7 @@ def test_feed_and_why_need_no_server_and_keep_text_as_text(api, run):
     assert page["items"] == api.page("bob", feed="following", limit=1)["items"]
     assert "served" in run("why", "bob", "p1").stdout
     assert json.loads(run("why", "bob", "p2", "--json").stdout)["outcome"] == "filtered"
-    assert "No event names nobody" in run("feed", "nobody").stderr
+    assert "No event names 'nobody'" in run("feed", "nobody").stderr
 
 
 def test_status_replay_and_backup(api, run, tmp_path):

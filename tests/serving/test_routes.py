@@ -226,3 +226,10 @@ def test_only_the_listed_origins_may_call_from_a_browser(tmp_path):
             error = api.client.get("/api/feed", headers={"Origin": origin})
             for response in (preflight, error):
                 assert ("access-control-allow-origin" in response.headers) == allowed
+
+
+def test_a_misspelt_viewer_does_not_pass_for_none(api):
+    api.send(post("p", "ann"))
+    assert refused(api.delete("/api/posts/p", user="bob")) == (400, "invalid")
+    assert refused(api.get("/api/feed", veiwer="bob")) == (400, "invalid")
+    assert ids(api.page(limit=5, _="1700000000")) == ["p"]
