@@ -70,8 +70,8 @@ class Transformer:
                 Path(name, file) if Path(name).is_dir() else Path(hf_hub_download(name, file))
                 for file in ("tokenizer.json", "onnx/model.onnx")
             )
-            tokenizer: Any = Tokenizer.from_file(str(tokenizer_file))
-            tokenizer.no_padding()
-            return tokenizer, Graph(model_file.read_bytes())
+            tokenizer = Tokenizer.from_file(str(tokenizer_file))
+            tokenizer.padding = None
+            return tokenizer.compile(), Graph(model_file.read_bytes())
         except Exception as error:
             raise FeedloomError(f"cannot load text.model {name!r}: {str(error).splitlines()[0]}") from None
