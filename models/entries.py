@@ -12,7 +12,7 @@ from sqlalchemy import ColumnElement, Connection, Integer, Row, Select, bindpara
 from ..data.store.database import Store
 from ..data.store.log import Body, Kind, merge, read_bodies, read_names
 from ..data.store.schema import core
-from ..data.store.sql import among
+from ..data.store.sql import Query, among
 from .transformer import Transformer
 
 MAX_DWELL_SECONDS = 600
@@ -110,7 +110,7 @@ class Log:
 
 
 def _documents(
-    connection: Connection, written: np.ndarray, subject: str, query: Select[Any], replaying: bool
+    connection: Connection, written: np.ndarray, subject: str, query: Query, replaying: bool
 ) -> dict[int, Body]:
     """Each entry's document, merged from the versions up to it, so that no later edit shows."""
     versions = defaultdict(list)

@@ -117,9 +117,7 @@ def _actions(connection: Connection, settings: Settings, since: int, with_seen: 
     with connection.execute(query, execution_options={"yield_per": 50_000}) as result:
         found = np.fromiter(chain.from_iterable(result), np.int64).reshape(-1, 7)
     actions = pd.DataFrame(found, columns=[*_PAIR, "at", "known_at", "bit", "step", "counts"])
-    return actions.assign(
-        bit=actions["bit"].map(pd.Series(bits)).astype(np.int64), step=np.sign(actions["step"])
-    )
+    return actions.assign(bit=actions["bit"].map(bits.get).astype(np.int64), step=np.sign(actions["step"]))
 
 
 def _with_pages(connection: Connection, table: pd.DataFrame) -> pd.DataFrame:

@@ -25,7 +25,7 @@ def train_light(pools: Rows, heavy: np.ndarray, names: Sequence[str], seed: int)
         return lightgbm.train(options | steady, lightgbm.Dataset(pools.matrix(names), target), _TREES)
 
     gains = fit(names).feature_importance("gain")
-    names = [names[index] for index in np.argsort(-gains, kind="stable")[:_FEATURES]]
+    names = [names[int(index)] for index in np.argsort(-gains, kind="stable")[:_FEATURES]]
     booster = fit(names)
     used = np.flatnonzero(booster.feature_importance()).tolist() or [0]
     return _to_onnx(booster.dump_model()["tree_info"], used), [names[index] for index in used]
