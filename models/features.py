@@ -8,9 +8,9 @@ import numpy as np
 
 from ..data.actions import PASSIVE
 from ..data.times import DAY, HOUR, MINUTE
-from .pairs import CATEGORY_TOKENS, PRIOR, TAG_TOKENS, Match, Pairs, row_sums
+from .pairs import CATEGORY_TOKENS, TAG_TOKENS, Match, Pairs, row_sums
 from .state import State
-from .tables import DECAY, HALF_LIVES, Flag
+from .tables import DECAY, HALF_LIVES, PRIOR, Flag
 
 SCHEMA = 1
 """Bundles record this. A released feature never changes its meaning: add a new name instead."""
@@ -162,6 +162,16 @@ def impressions(pairs: Pairs) -> np.ndarray:
 def post_lift(pairs: Pairs, action: str) -> np.ndarray:
     """Its smoothed rate of each action, over the site's (log)."""
     return pairs.post_lifts[pairs.state.actions.index(action)]
+
+
+@_feature()
+def audience_lift(pairs: Pairs) -> np.ndarray:
+    """Its engagers, over the number to expect from the habits of those who saw it (log)."""
+    if (seen := pairs.state.totals[pairs.state.seen]) <= 0:
+        return np.zeros(len(pairs))
+    own, prior = pairs.posts.audience.take(pairs.rows, axis=0).T
+    expected = own + prior * np.float32(min(pairs.state.engaged / seen, 1))
+    return np.log((pairs.posts.engaged[pairs.rows] + PRIOR) / (expected + PRIOR))
 
 
 @_feature()

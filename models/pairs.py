@@ -8,13 +8,10 @@ import numpy as np
 
 from ..data.times import HOUR, SECOND
 from .state import State
-from .tables import CATEGORIES, TAGS, WORDS
+from .tables import CATEGORIES, PRIOR, TAGS, WORDS
 
 ATTENDED = 48
 """How many of a viewer's latest actions the networks see."""
-
-PRIOR = 3.0
-"""A smoothed rate takes about this many occurrences to move."""
 
 WORD_TOKENS = slice(0, WORDS)
 TAG_TOKENS = slice(WORDS, WORDS + TAGS)

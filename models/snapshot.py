@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 _FOLD = 1
 """Raise this when the fold changes what it makes of an entry, and old snapshots are dropped."""
 _FILE = "state.npz"
-_PLAIN = ("seq", "content_seq", "post_numbers", "user_numbers")
+_PLAIN = ("seq", "content_seq", "engaged", "post_numbers", "user_numbers")
 
 
 def save(store: Store, head: Head, state: State) -> None:

@@ -17,7 +17,7 @@ from ..data.store.log import Body, Change, Kind
 from ..data.times import SECOND
 from . import tables, text
 from .entries import Entries
-from .tables import DECAY, Flag, Leaders, Posts, Users, push
+from .tables import DECAY, PRIOR, Flag, Leaders, Posts, Users, push, turns
 
 MAX_FOLLOWEES = 20_000
 """A user's latest follows count in features. Following itself has no such limit."""
@@ -38,6 +38,7 @@ class State:
         self.post_numbers: list[str] = []  # the attribute in each column of `numbers`
         self.user_numbers: list[str] = []
         self.totals = np.zeros(len(self.actions), np.int64)
+        self.engaged = 0  # pairs of a user and a post
         self.word_counts = np.zeros(text.TOKENS, np.int32)  # posts with each word; at 0, all posts
         self.newest = Leaders(self.posts.snowflake, self.posts.number)
         self.hottest = Leaders(self.posts.heat[:, 1], self.posts.number)
@@ -202,10 +203,14 @@ class State:
         np.maximum.at(users.active_at, actors, at * (actors > 0))
 
         # Only a user's first action of a kind counts from here on, so repeating one gains nothing.
-        first = change >= Change.FIRST
+        first, new = change >= Change.FIRST, change == Change.FIRST_ENGAGEMENT
         passive = (action == self.seen) | (action == self.dwell)
         if (saw := first & (action == self.seen)).any():
-            push(users.saw, actors[saw], (users.impressions, post[saw]))
+            viewers, either = actors[saw], saw | new
+            earlier = push(users.saw, viewers, (users.impressions, post[saw]))
+            engaged = users.engaged[viewers] + turns(actors[either])[saw[either]] - turns(viewers)
+            parts = np.array([np.minimum(engaged, earlier), np.full(len(viewers), PRIOR)]) / (earlier + PRIOR)
+            np.add.at(posts.audience, rows[saw], parts.T.astype(np.float32))
         if (dwelt := first & (action == self.dwell)).any():
             seconds = np.log1p(actions["dwell"][dwelt] / SECOND).astype(np.float32)
             np.add.at(posts.dwell, rows[dwelt], seconds)
@@ -218,7 +223,8 @@ class State:
                 (users.history_action, action[acted] + 1),
                 (users.history_at, at[acted] // SECOND),
             )
-        if (new := change == Change.FIRST_ENGAGEMENT).any():
+        if new.any():
+            self.engaged += int(new.sum())
             before = push(posts.engaged, rows[new], (posts.engagers, actions["actor"][new]))
             np.logaddexp.at(posts.heat, rows[new], at[new, None] * DECAY)
             np.maximum.at(posts.engaged_at, rows[new], at[new])

@@ -11,6 +11,8 @@ WORDS, TAGS, CATEGORIES, NUMBERS, LABELS, LANGUAGES, TRAITS = 24, 5, 5, 8, 8, 8,
 """How many of each a row keeps."""
 HISTORY, IMPRESSIONS, ENGAGERS, OWN_POSTS = 128, 64, 16, 8
 """The lengths of rings, which keep the latest entries."""
+PRIOR = 3.0
+"""A smoothed rate takes about this many occurrences to move."""
 HALF_LIVES = {"1h": HOUR, "8h": 8 * HOUR, "3d": 3 * DAY}
 DECAY = np.log(2) / np.array(list(HALF_LIVES.values()))
 
@@ -116,6 +118,8 @@ class Posts(Table):
         self.engagers = self._column(np.int32, ENGAGERS)
         self.engaged = self._column(np.int32)
         self.engaged_at = self._column(np.int64)
+        # Σ of its viewers' smoothed engagement rates at the time: their own part, and the prior's weight.
+        self.audience = self._column(np.float32, 2)
         # log Σ exp(DECAY × time) over engagers: a decayed count that needs no update as time passes.
         self.heat = self._column(np.float64, len(DECAY))
 

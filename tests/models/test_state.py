@@ -95,6 +95,20 @@ def test_repeating_or_redoing_an_action_gains_a_post_nothing(store):
     )
 
 
+def test_a_like_counts_for_more_from_an_audience_that_rarely_likes(store):
+    earlier = [f"p{n}" for n in range(10)]
+    put(store, *(post(id, "a") for id in (*earlier, "for eager", "for picky")))
+    put(store, *(action(user, id, "seen") for id in earlier for user in ("eager", "picky")))
+    put(store, *(action("eager", id) for id in earlier))
+    put(
+        store,
+        *(action(user, f"for {user}", name) for user in ("eager", "picky") for name in ("seen", "like")),
+    )
+    eager, picky = features(store, replayed(store), ["a"], ["for eager", "for picky"])["audience_lift"]
+    site = 12 / 22
+    assert [eager, picky] == pytest.approx([np.log(4 / (3 + (own + 3 * site) / 13)) for own in (10, 0)], 1e-4)
+
+
 def test_erasure_leaves_the_live_state_as_a_replay_would_count_it(store):
     live = started(store)
     live.catch_up(
