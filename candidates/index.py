@@ -12,8 +12,8 @@ from ..models.state import State
 from ..models.tables import Flag
 
 _EXACT = 50_000
-"""Up to here a full scan takes about a millisecond. Past it, the index is clustered."""
-_CLUSTERS, _PROBES = 256, 48
+"""A scan of so many takes about a millisecond. A larger index is clustered, and a search scans as many."""
+_CLUSTERS, _LEAST_PROBES = 256, 48
 
 
 class Index:
@@ -33,7 +33,7 @@ class Index:
         self._faiss: Any = faiss.index_factory(vectors.shape[1], layout, faiss.METRIC_INNER_PRODUCT)
         if clustered:
             self._faiss.train(np.ascontiguousarray(vectors[:: len(rows) // (64 * _CLUSTERS)]))
-            self._faiss.nprobe = _PROBES
+            self._faiss.nprobe = max(_CLUSTERS * _EXACT // len(rows), _LEAST_PROBES)
         self._room = 1.25 * (self._cap if clustered else min(self._cap, _EXACT))
         self._add(state.posts.number[rows], vectors)
 
