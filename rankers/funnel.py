@@ -60,7 +60,7 @@ class Funnel:
 
     def retrieve(self, request: Request, query: Query) -> tuple[Pairs, np.ndarray, set[str]]:
         """The candidates, a bit for each source of each, and the filters that had to give way."""
-        quotas = sources.quotas(self.sources, request.settings.for_you.candidates)
+        quotas = sources.quotas(self.sources, request.candidates)
         found = [np.zeros(0, np.int32)] * len(quotas)
         for index, (source, quota) in enumerate(zip(self.sources, quotas, strict=True)):
             with request.stage(source.name, 0) as stage:

@@ -64,6 +64,14 @@ class Request:
         best = ranker_name(self.settings.for_you.ranker, self.model)
         return "light" if best == "heavy" and self.light_only else best
 
+    @property
+    def candidates(self) -> int:
+        """Skipping the heavy ranker saves an overloaded server only a sixth, so it also retrieves less."""
+        sizes = self.settings.for_you
+        if self.light_only and self.ranker == "light":
+            return max(sizes.candidates // 3, min(sizes.candidates, sizes.heavy_candidates))
+        return sizes.candidates
+
     def version(self, ranker: str) -> str | None:
         return str(self.model.version) if self.model and ranker != "formula" else None
 

@@ -66,6 +66,16 @@ def test_heavy_falls_back_to_light_and_light_to_the_formula(site, monkeypatch):
         assert page["model"]["ranker"] == stands_in and graph in page["degraded"] and len(ids(page)) == 20
 
 
+def test_an_overloaded_server_ranks_a_third_of_the_candidates_lightly(site):
+    sizes = {}
+    for overloaded in (False, True):
+        with site.services.reader("u1") as reader:
+            page = site.services.for_you.page(reader, light_only=overloaded)
+        assert len(page.items) == 20
+        sizes[page.ranker] = next(row["in"] for row in page.trace if row["name"] == "light")
+    assert sizes["heavy"] > sizes["light"] == 100
+
+
 def test_a_new_post_is_retrievable_at_once_and_a_deleted_one_is_not(site):
     nearest(site, "u1", 10)
     site.send(post("new", "u2", text="anything"))
