@@ -7,7 +7,7 @@ from sqlalchemy import Connection, bindparam, case, delete, func, select, tuple_
 
 from ...data.store.database import Store
 from ...data.store.schema.delivery import authors, buckets, outbox
-from ...data.store.sql import among, upsert
+from ...data.store.sql import among, fetch, upsert
 from ...data.times import wall_clock
 from .lists import CLUSTER_BUCKETS
 from .queues import Job, Lane
@@ -52,7 +52,7 @@ def claim(store: Store, lane: Lane, limit: int, lease: int) -> list[Job]:
     """Jobs for the rows that are due. Each falls due again if it is still there after `lease` ms."""
     now = wall_clock()
     with store.connect() as connection:
-        if not connection.execute(_ANY_DUE[lane], {"now": now}).all():
+        if not fetch(connection, _ANY_DUE[lane], now=now):
             return []
     with store.transaction() as connection:
         claimed = connection.execute(_CLAIM[lane], {"now": now, "limit": limit, "again_at": now + lease})
