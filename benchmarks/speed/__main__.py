@@ -34,9 +34,8 @@ def figures(found):
         "saturation": f"{found['saturation']:.0f} first pages/s",
         "first page at a quarter of it, p50": latency(found["curve"][0.25]["p50"]),
         "first page at half of it, p50": latency(half["p50"]),
-        "first page at half of it, p99": latency(half["p99"]),
-        "later pages, p50": latency(found["later"]["p50"]),
-        "Following, p50": latency(found["following"]["p50"]),
+        "first page at half of it, p99": f"{latency(half['p99'])}; {half['light']:.0%} light",
+        **{f"{name}, p50": latency(each["p50"]) for name, each in found["cheap"].items()},
         **{
             f"{feed}, {name}, {key}": latency(found[name][feed][key])
             for name in ("5,000 followees", "timeline rebuilt")

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections import defaultdict
-from functools import cache
+from functools import cache, partial
 
 import lightgbm
 import numpy as np
@@ -100,14 +100,21 @@ async def stages(traffic, seconds):
 
 async def cheap_pages(traffic, seconds):
     """Pages two to five of For You, then Following, for viewers who have just read a page."""
-    viewers = traffic.viewers(10 * seconds)
-    answers, later = [await traffic.read(query) for query in asks(viewers)], []
-    for _ in range(4):
-        cursors = [answer.body["next_cursor"] for answer in answers]
-        queries = [{"viewer": viewer, "cursor": at} for viewer, at in zip(viewers, cursors, strict=True)]
-        later += (answers := await traffic.open_loop(queries, 80))
-    following = await traffic.open_loop(asks(viewers * 2, feed="following"), 80)
-    return {"later": summary(later), "following": summary(following)}
+
+    async def in_turn(queries):
+        return [await traffic.read(query) for query in queries]
+
+    found = {}
+    for pace, read in (("80/s", partial(traffic.open_loop, rate=80)), ("back to back", in_turn)):
+        viewers = traffic.viewers(10 * seconds)
+        answers, later = await in_turn(asks(viewers)), []
+        for _ in range(4):
+            cursors = [answer.body["next_cursor"] for answer in answers]
+            queries = [{"viewer": viewer, "cursor": at} for viewer, at in zip(viewers, cursors, strict=True)]
+            later += (answers := await read(queries))
+        found[f"later pages, {pace}"] = summary(later)
+        found[f"Following, {pace}"] = summary(await read(asks(viewers * 2, feed="following")))
+    return {"cheap": found}
 
 
 async def hard_viewers(traffic, seconds):
