@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 from .metrics import places
 from .rows import Rows
 
-_TREES, _LEAVES = 30, 16
+_TREES, _LEAVES = 30, 32
 _FEATURES = 16  # computing features for every candidate costs more than the trees do
 
 
