@@ -63,7 +63,7 @@ def main():
         home, costs = worlds.prepare(options.folder, name)
         activity = worlds.activity(home)
         costs |= fidelity(home, *activity[:2])
-        with worlds.serving(home) as server:
+        with worlds.copied(home) as copy, worlds.serving(copy) as server:
             results[name] = costs | asyncio.run(measure(server, activity, options.seconds))
 
     table = Table("simulated; latency in ms = yardsticks", *results, box=None)

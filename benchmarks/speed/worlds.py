@@ -2,8 +2,10 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import closing, contextmanager
 from itertools import compress
@@ -79,6 +81,15 @@ def activity(home):
         users, since = live.state.users, store.head().newest_at - store.settings.fanout.active_days * DAY
         rows = users.rows(list(numbers))
         return list(ids), users.did[rows].sum(1), set(compress(ids, users.active_at[rows] > since))
+
+
+@contextmanager
+def copied(home):
+    """A run writes to its world, so each run gets a copy."""
+    with tempfile.TemporaryDirectory(dir=home.parent) as scratch:
+        yield Path(
+            shutil.copytree(home, scratch, ignore=shutil.ignore_patterns("*.sock"), dirs_exist_ok=True)
+        )
 
 
 @contextmanager
