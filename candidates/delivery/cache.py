@@ -100,12 +100,14 @@ class Cache:
     def _client(self, patient: bool) -> Redis:
         if patient not in self._clients:
             timeout = max(self._timeout, _PATIENT_SECONDS) if patient else self._timeout
+            # Once more, on a connection that a restart has closed or at a node that a failover has replaced.
+            # A cluster's client would also retry a timeout, which no request should wait for.
+            retries = 1 if patient or not self.is_cluster else 0
             options: dict[str, Any] = {
                 "socket_timeout": timeout,
                 "socket_connect_timeout": timeout,
                 "protocol": 2,
-                # Once more on a connection that a restart has closed; never after a timeout.
-                "retry": Retry(NoBackoff(), 0 if self.is_cluster else 1, (exceptions.ConnectionError,)),
+                "retry": Retry(NoBackoff(), retries, (exceptions.ConnectionError,)),
             }
             if self._private:
                 client = Redis(unix_socket_path=str(self._private.path), **options)
