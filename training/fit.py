@@ -118,7 +118,9 @@ def main() -> None:
         distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
     fit(Path(sys.argv[1]), device)
     if distributed.is_initialized():
+        distributed.barrier()
         distributed.destroy_process_group()
+        os._exit(0)  # a Gloo thread that frees a tensor while Python shuts down aborts the process
 
 
 if __name__ == "__main__":
