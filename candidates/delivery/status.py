@@ -9,6 +9,7 @@ from sqlalchemy import Connection, func, select
 from ...data.store.database import Store
 from ...data.store.schema import core
 from ...data.store.schema import delivery as tables
+from ...data.store.sql import Query
 from ...data.times import wall_clock
 from . import authors, outbox
 from .cache import Cache, CacheDown
@@ -66,7 +67,7 @@ def _set_aside_jobs(connection: Connection) -> list[dict[str, Any]]:
         .where(row.due_at.is_(None))
         .order_by(row.seq)
     )
-    return [dict(job) for job in connection.execute(listed.limit(_LISTED)).mappings()]
+    return _first(connection, listed)
 
 
 def _costliest_authors(connection: Connection) -> list[dict[str, Any]]:
@@ -79,5 +80,11 @@ def _costliest_authors(connection: Connection) -> list[dict[str, Any]]:
     )
     return [
         {**row, "writes_per_post": round(row["writes"] / max(row["posts"], 1), 1)}
-        for row in connection.execute(listed.limit(_LISTED)).mappings()
+        for row in _first(connection, listed)
     ]
+
+
+def _first(connection: Connection, query: Query) -> list[dict[str, Any]]:
+    """SQLAlchemy names columns by a subclass of str, which orjson refuses as a key."""
+    rows = connection.execute(query.limit(_LISTED)).mappings()
+    return [{str(name): value for name, value in row.items()} for row in rows]

@@ -2,6 +2,11 @@ import re
 import uuid
 
 import pytest
+from sqlalchemy import update
+
+from feedloom.candidates.delivery.queues import Lane
+from feedloom.candidates.delivery.worker import Worker
+from feedloom.data.store.schema.delivery import outbox
 
 from support.api import action, follow, ids, in_path, ok, post, refused, running
 
@@ -233,3 +238,19 @@ def test_a_misspelt_viewer_does_not_pass_for_none(api):
     assert refused(api.delete("/api/posts/p", user="bob")) == (400, "invalid")
     assert refused(api.get("/api/feed", veiwer="bob")) == (400, "invalid")
     assert ids(api.page(limit=5, _="1700000000")) == ["p"]
+
+
+def test_status_lists_authors_who_were_pushed_and_jobs_that_were_set_aside(tmp_path):
+    with running(tmp_path) as api:
+        services = api.services
+        worker = Worker(services.store, services.cache, Lane.ORDINARY)
+        api.send(follow("bob", "ann"))
+        api.page("bob", feed="following")
+        api.send(post("pushed", "ann"))
+        assert worker.step()
+        api.send(post("stuck", "ann"))
+        with services.store.transaction() as connection:
+            connection.execute(update(outbox).values(due_at=None, error="no luck"))
+        delivery = ok(api.get("/api/status"))["delivery"]
+    assert [(row["author_id"], row["writes"]) for row in delivery["costliest_authors"]] == [("ann", 1)]
+    assert [(row["post_id"], row["error"]) for row in delivery["set_aside_jobs"]] == [("stuck", "no luck")]
