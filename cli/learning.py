@@ -48,7 +48,7 @@ def print_training(report: Mapping[str, Any]) -> None:
     title = f"On the gate's {report['lists']:,} lists"
     rankers = table("ranker", "NDCG@10 [95% interval]", "", title=title)
     for name, found in report["ndcg"].items():
-        rankers.add_row(name, estimate(found), "the bundle's best" if name == report["best"] else "")
+        rankers.add_row(name, estimate(found), "serves under ranker = auto" if name == report["best"] else "")
     out.print(parts, rankers)
 
     gate, version = report["gate"], report["version"]

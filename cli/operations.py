@@ -14,7 +14,10 @@ app = typer.Typer()
 
 @app.command()
 def status(as_json: Json = False) -> None:
-    """Show what is stored, which model serves, and how fan-out is doing."""
+    """Show what is stored, which model serves, and how fan-out is doing.
+
+    The counts never fall: they include what was deleted, erased or only mentioned.
+    """
     from ..candidates.delivery.cache import Cache
     from ..serving.status import home_status
 

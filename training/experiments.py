@@ -166,7 +166,10 @@ def _estimate(metric: str, tally: Tally, control: Tally, split_ok: bool) -> dict
 
 def _notes(users: list[int], switched: int, declared: bool, split_ok: bool) -> Iterator[str]:
     if not any(users):
-        yield "No user was served a page of this experiment. Servers read experiments when they start."
+        yield (
+            "No user was served a page of this experiment in the period. Check --since and --until, "
+            "and that the servers have restarted since it was declared."
+        )
     elif min(users) < MIN_USERS:
         yield f"A verdict needs {MIN_USERS} users in the variant and {MIN_USERS} in {CONTROL}."
     if not split_ok:
