@@ -9,7 +9,6 @@ from sqlalchemy import Connection, func, select
 from ...data.store.database import Store
 from ...data.store.schema import core
 from ...data.store.schema import delivery as tables
-from ...data.store.sql import Query
 from ...data.times import wall_clock
 from . import authors, outbox
 from .cache import Cache, CacheDown
@@ -67,7 +66,7 @@ def _set_aside_jobs(connection: Connection) -> list[dict[str, Any]]:
         .where(row.due_at.is_(None))
         .order_by(row.seq)
     )
-    return _first(connection, listed)
+    return [dict(job) for job in connection.execute(listed.limit(_LISTED)).mappings()]
 
 
 def _costliest_authors(connection: Connection) -> list[dict[str, Any]]:
@@ -80,11 +79,5 @@ def _costliest_authors(connection: Connection) -> list[dict[str, Any]]:
     )
     return [
         {**row, "writes_per_post": round(row["writes"] / max(row["posts"], 1), 1)}
-        for row in _first(connection, listed)
+        for row in connection.execute(listed.limit(_LISTED)).mappings()
     ]
-
-
-def _first(connection: Connection, query: Query) -> list[dict[str, Any]]:
-    """SQLAlchemy names columns by a subclass of str, which orjson refuses as a key."""
-    rows = connection.execute(query.limit(_LISTED)).mappings()
-    return [{str(name): value for name, value in row.items()} for row in rows]

@@ -36,9 +36,8 @@ class RateLimited(FeedloomError):
 
 
 def reply(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(
-        orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY), status, headers, "application/json"
-    )
+    options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS  # a row's keys are a subclass of str
+    return Response(orjson.dumps(body, option=options), status, headers, "application/json")
 
 
 def refusal(error: FeedloomError, headers: Mapping[str, str] | None = None) -> Response:
