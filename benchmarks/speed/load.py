@@ -109,6 +109,10 @@ class Traffic:
         await asyncio.gather(*(client() for _ in range(clients)))
         return results, time.perf_counter() - began
 
+    async def in_turn(self, queries):
+        """One client, back to back."""
+        return (await self.closed_loop(self.read, queries, 1))[0]
+
     async def _write(self, user):
         """A post and a like in turn."""
         post = {"type": "post", "post_id": self.new_id(), "author_id": user, "text": "A new post"}

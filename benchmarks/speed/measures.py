@@ -64,7 +64,7 @@ def asks(viewers, **query):
 
 
 async def first_pages(traffic, seconds):
-    await traffic.closed_loop(traffic.read, asks(await traffic.readers(100)), 1)
+    await traffic.in_turn(asks(await traffic.readers(100)))
     answers, took = await traffic.closed_loop(traffic.read, asks(await traffic.readers(30 * seconds)), 2)
     saturation, curve = len(answers) / took, {}
     assert all(answer.body["model"]["version"] for answer in answers), "no trained model serves"
@@ -83,7 +83,7 @@ async def first_pages(traffic, seconds):
 
 
 async def stages(traffic, seconds):
-    answers, _ = await traffic.closed_loop(traffic.read, asks(await traffic.readers(200), trace="true"), 1)
+    answers = await traffic.in_turn(asks(await traffic.readers(200), trace="true"))
     rows = defaultdict(list)
     for answer in answers:
         for row in answer.body["trace"]:
@@ -100,14 +100,10 @@ async def stages(traffic, seconds):
 
 async def cheap_pages(traffic, seconds):
     """Pages two to five of For You, then Following, for viewers who have just read a page."""
-
-    async def in_turn(queries):
-        return [await traffic.read(query) for query in queries]
-
     found = {}
-    for pace, read in (("80/s", partial(traffic.open_loop, rate=80)), ("back to back", in_turn)):
+    for pace, read in (("80/s", partial(traffic.open_loop, rate=80)), ("back to back", traffic.in_turn)):
         viewers = traffic.viewers(10 * seconds)
-        answers, later = await in_turn(asks(viewers)), []
+        answers, later = await traffic.in_turn(asks(viewers)), []
         for _ in range(4):
             cursors = [answer.body["next_cursor"] for answer in answers]
             queries = [{"viewer": viewer, "cursor": at} for viewer, at in zip(viewers, cursors, strict=True)]
@@ -134,7 +130,7 @@ async def hard_viewers(traffic, seconds):
             await traffic.send(
                 [{"type": "follow", "user_id": id, "target_id": traffic.new_id()} for id in viewers]
             )
-            found[name][feed] = summary([await traffic.read(it) for it in asks(viewers * rounds, feed=feed)])
+            found[name][feed] = summary(await traffic.in_turn(asks(viewers * rounds, feed=feed)))
     return found
 
 
