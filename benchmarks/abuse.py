@@ -39,7 +39,7 @@ from feedloom.serving.auth.jwt import Tokens
 
 from .speed import worlds
 
-SCALES = (1, 10)
+SCALES = (1, 10, 1)  # a small run is so short that one alone would mostly measure the machine's swings
 MAX_COST_RATIO = 15  # linear growth is 10 and quadratic 100; the rest allows for noise
 MAX_GROWTH_MB = 100
 MAX_P99_MS = 200
@@ -299,6 +299,12 @@ def prepare(folder, name, size):
     return home
 
 
+def combined(first, second):
+    """Two runs of one size as one: their mean time, and the worse of each other figure."""
+    worst = {name: max(first[name], second[name]) for name in ("size", "growth_mb", "p99_ms", "failed")}
+    return worst | {"seconds": (first["seconds"] + second["seconds"]) / 2}
+
+
 def misses(small, large):
     checks = {
         "cost": large["seconds"] > MAX_COST_RATIO * small["seconds"],
@@ -340,9 +346,10 @@ def main():
     if options.prepare:
         return
     results = {}
-    for (name, size), home in homes.items():
-        results.setdefault(name, []).append(result := measure(home, SHAPES[name], size))
-        print(name, json.dumps(result), file=sys.stderr)
+    for name, its_sizes in sizes.items():
+        before, large, after = runs = [measure(homes[name, size], SHAPES[name], size) for size in its_sizes]
+        print(name, json.dumps(runs), file=sys.stderr)
+        results[name] = combined(before, after), large
     report(results)
     sys.exit(any(misses(*pair) for pair in results.values()))
 

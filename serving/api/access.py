@@ -12,8 +12,7 @@ from .caller import ApiState, Caller
 from .load_shedding import Requester
 from .schemas import TextId
 
-# While a token has more requests than this waiting to start, they start this far apart.
-_MAX_UNPACED, _PACE_SECONDS = 16, 0.004
+_PACE_SECONDS = 0.004  # the requests in a token's flood start this far apart
 
 ViewerParameter = Annotated[TextId | None, Query(description="The acting user, for a server key.")]
 
@@ -38,8 +37,7 @@ async def authenticate(request: Request, viewer_id: str | None, access: Access) 
     if not bearer.startswith(PREFIX):
         # One token's burst starts a request at a time, so that the event loop serves others in between.
         async with api_state.token_turns.take(bearer):
-            is_flood = api_state.token_turns.pending[bearer] > _MAX_UNPACED
-            await asyncio.sleep(_PACE_SECONDS if is_flood else 0)
+            await asyncio.sleep(_PACE_SECONDS if api_state.token_turns.is_flooded_by(bearer) else 0)
         await api_state.services.tokens.fetch_key(bearer)
         subject = api_state.services.tokens.subject(bearer)
         api_state.user_rate_limiter.admit(subject)

@@ -44,11 +44,11 @@ class ApiState:
         self.key_rate_limiter = RateLimiter(limits.key_per_minute, "limits.key_per_minute")
         self.user_requests = InFlightLimiter(MAX_USER_REQUESTS)
         self.token_turns = Turns(1)
+        self.ranking = RankingQueue(services.settings.server.max_wait_ms)
         # Separate pools, so that writers who wait for the database's lock hold up no reader.
-        self.reads = BoundedThreadPool("read", _READ_THREADS)
+        self.reads = BoundedThreadPool("read", _READ_THREADS, give_way=self.ranking.give_way)
         self.writes = BoundedThreadPool("write", _WRITE_THREADS)
         self.write_turns, self.write_queue = Turns(1), WriteQueue(services.store)
-        self.ranking = RankingQueue(services.settings.server.max_wait_ms)
         # Separate budgets, so that users who send slowly hold up none of the app's own batches.
         self.user_bodies = ByteBudget(_BUDGET_BYTES, share=min(limits.user_body_bytes, _BUDGET_BYTES // 2))
         self.key_bodies = ByteBudget(_BUDGET_BYTES, share=_BUDGET_BYTES)
@@ -150,15 +150,8 @@ class Caller:
             return work(viewer)
 
     def read(self, work: Callable[[ViewerContext], T]) -> Awaitable[T]:
-        """Run `work` in the pool for reads. A flood of one user's reads gives way to ranking."""
-        reads = self.api_state.reads
-
-        def read() -> T:
-            if reads.is_flooded_by(self.requester):
-                self.api_state.ranking.give_way()
-            return self.with_viewer(work)
-
-        return reads.run(read, self.requester)
+        """Run `work` in the pool for reads."""
+        return self.api_state.reads.run(lambda: self.with_viewer(work), self.requester)
 
     def write(self, work: Callable[[], T]) -> Awaitable[T]:
         """Run `work` in the pool for writes. It is for `work` to refuse a revoked key."""

@@ -11,6 +11,7 @@ MAX_WAITING = 500
 """The most requests in any one queue."""
 
 _MAX_BUDGET_WAIT_SECONDS = 30
+_FLOOD_REQUESTS = 16
 
 
 class Turns:
@@ -21,6 +22,10 @@ class Turns:
         """Each caller's requests that wait for a turn or have one."""
         self._at_once = at_once
         self._queues: dict[Hashable, asyncio.Semaphore] = {}
+
+    def is_flooded_by(self, caller: Hashable) -> bool:
+        """Whether the caller has more requests pending than one person's app would make."""
+        return self.pending[caller] > _FLOOD_REQUESTS
 
     @asynccontextmanager
     async def take(self, caller: Hashable) -> AsyncIterator[None]:

@@ -18,7 +18,6 @@ T = TypeVar("T")
 
 STALL_SECONDS = 3
 _GIVE_WAY_SECONDS = 0.1
-_FLOOD_CALLS = 16
 
 
 class Requester(NamedTuple):
@@ -36,8 +35,9 @@ class BoundedThreadPool:
     database's deadline in turn. Use it on the event loop.
     """
 
-    def __init__(self, name: str, threads: int) -> None:
-        self._threads = Threads(name)
+    def __init__(self, name: str, threads: int, *, give_way: Callable[[], object] | None = None) -> None:
+        """Each call in one user's flood first runs `give_way`, which may block."""
+        self._threads, self._give_way = Threads(name), give_way
         # Calls wait here and not for the threads, so that results cannot pile up ahead of the event loop.
         self._free_threads = asyncio.Semaphore(threads)
         self._user_turns, self._other_turns = Turns(1), Turns(max(threads // 2, 1))
@@ -54,13 +54,11 @@ class BoundedThreadPool:
             self._waiting += 1
             try:
                 async with self._free_threads:
+                    if self._give_way and self._user_turns.is_flooded_by(requester):
+                        await self._threads.run(self._give_way)
                     return await self.run_unless_stalled(work, arrived)
             finally:
                 self._waiting -= 1
-
-    def is_flooded_by(self, requester: Requester) -> bool:
-        """Whether it is a user with more calls waiting than a person's app would make. Any thread may ask."""
-        return self._user_turns.pending[requester] > _FLOOD_CALLS
 
     async def run_unless_stalled(self, work: Callable[[], T], arrived: float) -> T:
         """For a caller with a queue of its own, which the work joined at the time `arrived`."""

@@ -114,17 +114,18 @@ def test_calls_queued_behind_one_that_timed_out_are_refused_without_running(monk
     assert [error.code for error in asyncio.run(queue_five(FeedloomError("bad")))] == ["invalid"] * 5
 
 
-def test_a_flood_is_one_users_and_ends_as_its_queue_drains():
-    async def scenario():
-        pool, start, ann = BoundedThreadPool("test", 2), threading.Event(), Requester("ann")
-        calls = [pool.run(lambda: start.wait(30) and pool.is_flooded_by(ann), ann) for _ in range(20)]
-        results = asyncio.gather(*calls)
-        await asyncio.sleep(0)
-        assert not pool.is_flooded_by(Requester("bob"))
-        start.set()
-        return await results
+def test_only_a_users_flood_gives_way_and_only_until_its_queue_has_drained():
+    steps = []
 
-    assert asyncio.run(scenario()) == [True] * 4 + [False] * 16
+    async def scenario():
+        pool = BoundedThreadPool("test", 2, give_way=lambda: steps.append("gave way"))
+        await asyncio.gather(*(pool.run(lambda: steps.append("ann"), Requester("ann")) for _ in range(20)))
+        await asyncio.gather(
+            *(pool.run(lambda: steps.append("key"), Requester(None, "k")) for _ in range(20))
+        )
+
+    asyncio.run(scenario())
+    assert steps == ["ann"] + ["gave way", "ann"] * 3 + ["ann"] * 16 + ["key"] * 20
 
 
 def test_a_budget_keeps_room_for_others_and_refuses_those_who_wait_too_long(monkeypatch):
