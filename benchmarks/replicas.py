@@ -170,7 +170,7 @@ def main():
                 for each, was in zip((primary, replica), before, strict=True)
             )
             counts = (f"{load.tally[key] - tally[key]:,}" for key in ("pages", "failed", "writes", "leaked"))
-            rows.add_row(name, *counts, f"{on_replica / (on_primary + on_replica):.0%}")
+            rows.add_row(name, *counts, f"{on_replica / (on_primary + on_replica):.1%}")
         load.stop.set()
         for each in running:
             each.result()

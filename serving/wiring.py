@@ -100,20 +100,18 @@ class Services:
         """
         replicas = self.replicas
         if replica := replicas.choose():
-            required, opener = (
-                replicas.required(arrived),
-                self._opener(viewer_id, key_digest, (POSITION, *needs)),
-            )
-            try:
-                if opened := replicas.open(replica, required, opener):
-                    try:
-                        result = work(self._viewer(*opened, key_digest))
-                    finally:
-                        replica.connections.give_back(opened[0])
-                    READS.labels("replica").inc()
-                    return result
-            except self.store.outages:
-                replicas.set_aside(replica, "does not answer")
+            opener = self._opener(viewer_id, key_digest, (POSITION, *needs))
+            with replicas.page(arrived) as required:
+                try:
+                    if opened := replicas.open(replica, required, opener):
+                        try:
+                            result = work(self._viewer(*opened, key_digest))
+                        finally:
+                            replica.connections.give_back(opened[0])
+                        READS.labels("replica").inc()
+                        return result
+                except self.store.outages:
+                    replicas.set_aside(replica, "does not answer")
         if replicas.all:
             READS.labels("primary").inc()
         with self.viewer_context(viewer_id, key_digest, needs) as viewer:

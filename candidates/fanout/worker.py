@@ -24,8 +24,7 @@ GIVE_UP_AFTER = 5 * MINUTE
 _BATCH_SIZE = {Lane.ORDINARY: 500, Lane.LARGE: 8}
 _LEASE_RETRIES = 3  # a lease outlasts a takeover, so a job is queued twice only if the queue has lost it
 _IDLE_SECONDS = 0.05
-_LONG_IDLE_SECONDS = 0.25  # each poll takes the GIL from a request, so a lane with no work polls less
-_LONG_IDLE_AFTER_SECONDS = 10
+_LONG_IDLE_SECONDS = 0.25  # each poll takes the GIL from a request, so an idle lane backs off to this
 _BACKOFF_SECONDS = 0.5
 _UPKEEP_SECONDS = 3
 _GIVE_UP_SECONDS = 1
@@ -163,8 +162,7 @@ def _repeat(store: Store, step: Callable[[], Any], stop: threading.Event, idle_s
             if busy:
                 busy_at = time.monotonic()
             else:
-                is_long_idle = time.monotonic() - busy_at > _LONG_IDLE_AFTER_SECONDS
-                stop.wait(max(idle_seconds, _LONG_IDLE_SECONDS) if is_long_idle else idle_seconds)
+                stop.wait(max(idle_seconds, min(time.monotonic() - busy_at, _LONG_IDLE_SECONDS)))
 
 
 def _open_queue(store: Store, redis: RedisClient, lane: Lane) -> JobQueue:

@@ -1,14 +1,14 @@
 """PostgreSQL replicas for pages. One is read only if it has every write acknowledged before the request.
 
-The primary says how far that is. Its answer serves all the requests that arrived before it was asked, so the
-busier a process is, the fewer of its statements the primary gets.
+The primary says how far that is. Its answer serves all the requests that arrived before it was asked, and a
+busy process lets them gather. So the busier a process is, the fewer of its statements the primary gets.
 """
 
 import logging
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple, Self
@@ -26,6 +26,7 @@ from .viewer_queries import Opening, ViewerQuery
 _TIMEOUT_SHARE = 0.2  # of `database_timeout_seconds`, so that a request has time left for the primary
 _CATCH_UP_PAUSES = (0.002, 0.008, 0.02)  # seconds that a request waits for a replica that is just behind
 _CHECK_SECONDS = 0.25
+_GATHER_SECONDS = 0.05  # between questions to the primary, while the process has other pages to work on
 
 log = logging.getLogger(__name__)
 READS = Counter(
@@ -71,6 +72,11 @@ POSITION = ViewerQuery((_POSITION,), lambda rows: Position._make(rows[0]))
 """A replica's opening statement must ask it."""
 
 
+class _Answer(NamedTuple):
+    asked_at: float
+    position: Position
+
+
 @dataclass(eq=False)
 class Replica:
     name: str
@@ -95,24 +101,51 @@ class Replicas:
             self.all.append(Replica(name, backend, connections))
         self._turns = count()
         self._asking = threading.Lock()
-        self._answer: tuple[float, Position] | None = None
-        """When the primary was last asked, and what it said."""
+        self._answer: _Answer | None = None
+        """The primary's latest."""
+        self._open_pages, self._page_ended = 0, threading.Condition()
 
     def choose(self) -> Replica | None:
         """Each of those in use, in turn."""
         usable = [replica for replica in self.all if not replica.trouble]
         return usable[next(self._turns) % len(usable)] if usable else None
 
-    def required(self, arrived: float) -> Position:
+    @contextmanager
+    def page(self, arrived: float) -> Iterator[Position]:
+        """Gives the position that a page requires. Make the page inside the block.
+
+        If the primary must be asked, that waits a moment for the other open pages, which need the same GIL.
+        """
+        if last := self._answer:
+            with self._page_ended:
+                self._page_ended.wait_for(
+                    lambda: not self._open_pages or self._answer_since(arrived),
+                    timeout=last.asked_at + _GATHER_SECONDS - time.monotonic(),
+                )
+        required = self._required(arrived)
+        with self._page_ended:
+            self._open_pages += 1
+        try:
+            yield required
+        finally:
+            with self._page_ended:
+                self._open_pages -= 1
+                self._page_ended.notify_all()
+
+    def _answer_since(self, arrived: float) -> Position | None:
+        return answer.position if (answer := self._answer) and answer.asked_at > arrived else None
+
+    def _required(self, arrived: float) -> Position:
         """The primary's position at some moment after `arrived`, a reading of `time.monotonic`."""
-        if (answer := self._answer) and answer[0] > arrived:
-            return answer[1]
+        if position := self._answer_since(arrived):
+            return position
         if not self._asking.acquire(timeout=self._timeout):
             raise exc.TimeoutError("the primary has not answered another request")
         try:
-            if not self._answer or self._answer[0] <= arrived:
-                self._answer = time.monotonic(), _read_position(self._store.kept_connections)
-            return self._answer[1]
+            if position := self._answer_since(arrived):
+                return position
+            self._answer = _Answer(time.monotonic(), _read_position(self._store.kept_connections))
+            return self._answer.position
         finally:
             self._asking.release()
 
@@ -138,7 +171,7 @@ class Replicas:
     def check(self) -> None:
         """Take into use each replica that was set aside and has caught up."""
         for replica in (each for each in self.all if each.trouble):
-            required = self.required(time.monotonic())
+            required = self._required(time.monotonic())
             time.sleep(sum(_CATCH_UP_PAUSES[:-1]))
             try:
                 position = _read_position(replica.connections)

@@ -231,7 +231,7 @@ class LiveState:
             with self.snapshot.turn(seconds=0) as is_ours:
                 if is_ours and not self.snapshot.has_changed:
                     self.snapshot.replace(self.state, self._write_snapshot)
-        if self._is_outdated(head := self._store.head()) or not self.snapshot.has_changed:
+        if not self.snapshot.has_changed or self._is_outdated(head := self._store.head()):
             return
         if saved := self.snapshot.load(head):
             self._move_to(saved)
