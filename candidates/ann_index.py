@@ -7,8 +7,9 @@ from zlib import crc32
 
 import faiss
 import numpy as np
+from cachetools import TTLCache
 
-from ..data.times import DAY
+from ..data.times import DAY, MINUTE, SECOND
 from ..models.features.batch import ViewerBatch
 from ..models.runtime import Runtime
 from ..models.state.state import State
@@ -24,6 +25,7 @@ _MAX_RECENT = 10_000  # posts beside a clustered one
 _BUILDS_PER_WINDOW = 25  # of a clustered one at least, since expired posts take places in its results
 _EXPIRIES_PER_WINDOW = 50
 _EMBED_BATCH = 1024
+_MAX_KEPT_VIEWERS = 4096
 
 
 class IndexFile(NamedTuple):
@@ -57,6 +59,7 @@ class AnnIndex:
         """It may be built while the state changes. Only one process at a time may give the same `file`."""
         faiss.omp_set_num_threads(1)
         self._runtime = runtime
+        self._viewer_vectors = TTLCache[tuple[int, ...], np.ndarray](_MAX_KEPT_VIEWERS, ttl=MINUTE / SECOND)
         self._cap = state.settings.for_you.indexed_posts
         self._window = round(state.settings.for_you.max_age_days * DAY)
         self._oldest, self._highest_id = now - self._window, 0
@@ -85,7 +88,7 @@ class AnnIndex:
 
     def nearest(self, viewers: ViewerBatch, count: int, among: Matches | None = None) -> np.ndarray:
         """Rows of the post table, nearest first. It first brings the index up to the state."""
-        vector = self._runtime.viewer_vector(viewers)
+        vector = self._viewer_vector(viewers)
         return self._search(viewers.state, vector, count, now=int(viewers.now[0]), among=among)
 
     def nearest_to_post(self, state: State, row: int, count: int, *, now: int) -> np.ndarray:
@@ -101,6 +104,14 @@ class AnnIndex:
             active_at = np.maximum(posts.created[rows], posts.engaged_at[rows])
             rows = np.sort(rows[np.argpartition(active_at, -self._cap)[-self._cap :]])
         return rows
+
+    def _viewer_vector(self, viewers: ViewerBatch) -> np.ndarray:
+        """Kept until the viewer's next event, and for a minute at most, since their events age."""
+        events = viewers.state.users.entry_count[viewers.rows[0]]
+        key = int(viewers.internal_ids[0]), int(events), int(viewers.now[0]) // MINUTE
+        if (vector := self._viewer_vectors.get(key)) is None:
+            vector = self._viewer_vectors[key] = self._runtime.viewer_vector(viewers)
+        return vector
 
     def _build(self, state: State, origin: Origin) -> ClusteredIndex | None:
         """None if the posts are so few that the flat index has taken them."""

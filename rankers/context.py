@@ -42,7 +42,7 @@ class ViewerData(Protocol):
 
     def blocked_or_muted(self) -> frozenset[int]: ...
 
-    def acted_on(self, posts: np.ndarray) -> Sequence[int]: ...
+    def acted_on(self, posts: np.ndarray) -> Sequence[int] | np.ndarray: ...
 
 
 @dataclass(slots=True)
@@ -85,7 +85,7 @@ class RankingContext:
     guest_chances: Mapping[int, float] = field(default_factory=dict)
     """By row, for the posts that entered the first batch at random: the chance that they did."""
     blocked_or_muted: frozenset[int] = frozenset()
-    acted_on: Sequence[int] = ()
+    acted_on: Sequence[int] | np.ndarray = ()
     """The pipeline loads these two from `viewer` before it runs the filters."""
     cached_viewers: ViewersAt | None = None
     degraded: list[str] = field(default_factory=list)

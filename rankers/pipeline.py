@@ -97,7 +97,7 @@ class Pipeline:
     ) -> FilterResult:
         """Run the filters, less those named in `skip`. Call it outside `reading()`: it queries SQL first."""
         context.blocked_or_muted = context.viewer.blocked_or_muted()
-        context.acted_on = context.viewer.acted_on(posts)
+        context.acted_on = context.viewer.acted_on(self._not_too_old(context, posts, skip))
         with context.reading():
             batch = context.batch(posts)
             result = self._filter(context, batch, skip)
@@ -193,6 +193,14 @@ class Pipeline:
                     found[index] = source.find(query, quota)[: sum(quotas)]
                     stage.posts_out = len(found[index])
         return found
+
+    def _not_too_old(self, context: RankingContext, posts: np.ndarray, skip: Collection[str]) -> np.ndarray:
+        """The posts that `too_old` will leave. To ask about the others could cost a query of its own."""
+        if filters.too_old not in self.spec.filters or filters.too_old.__name__ in skip:
+            return posts
+        with context.reading():
+            table = context.state.posts
+            return posts[table.created[table.rows(posts)] >= context.now - context.window]
 
     def _filter(self, context: RankingContext, batch: CandidateBatch, skip: Collection[str]) -> FilterResult:
         kept, count, removed_by = np.ones(len(batch), bool), len(batch), {}

@@ -14,6 +14,7 @@ from prometheus_client import Counter, Histogram
 from ..data.errors import FeedloomError
 from ..data.settings.feeds import NO_FILTERS
 from ..data.store.id_map import internal_post_ids
+from ..data.store.seen_queries import ACTED_ON_IN_WINDOW
 from ..data.store.served_items import ServedItem
 from ..data.store.viewer_queries import Needs
 from ..data.store.visibility_queries import BLOCKED_OR_MUTED
@@ -92,7 +93,9 @@ def needs_of(services: Services, request: FeedRequest) -> Needs:
     if feed.base == FOLLOWING:
         return services.timelines.queries
     if feed.spec and request.cursor is None:
-        return (BLOCKED_OR_MUTED,) if feed.base == TOP else (BLOCKED_OR_MUTED, *services.timelines.queries)
+        if feed.base == TOP:
+            return (BLOCKED_OR_MUTED,)
+        return (BLOCKED_OR_MUTED, ACTED_ON_IN_WINDOW, *services.timelines.queries)
     return ()
 
 

@@ -19,6 +19,7 @@ from ..data.store.preference_queries import PREFERENCES
 from ..data.store.replicas import POSITION, READS, Replicas
 from ..data.store.viewer_queries import Needs, Opening, read_opening
 from ..data.store.write.clock import check_clock, keep_time
+from ..data.times import DAY
 from ..models.state.live import LiveState
 from ..rankers.feeds.following import Following
 from ..rankers.feeds.for_you import FOR_YOU
@@ -121,7 +122,8 @@ class Services:
         self, viewer_id: str | None, key_digest: str | None, needs: Needs
     ) -> Callable[[Connection], Opening]:
         queries = (PREFERENCES, IS_ACTIVE_KEY, *needs)
-        return partial(read_opening, self.store, viewer_id=viewer_id, queries=queries, digest=key_digest)
+        parameters = {"digest": key_digest, "window": round(self.settings.for_you.max_age_days * DAY)}
+        return partial(read_opening, self.store, viewer_id=viewer_id, queries=queries, **parameters)
 
     def _viewer(self, connection: Connection, opening: Opening, key_digest: str | None) -> ViewerContext:
         if key_digest and not opening.answers[IS_ACTIVE_KEY]:

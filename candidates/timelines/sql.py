@@ -57,10 +57,11 @@ _OF_AUTHOR = _newest.where(_posts.author == bindparam("author"))
 _ARRIVED = (
     select(_posts.snowflake).where(_posts.author.in_(NETWORK), _posts.seq > bindparam("since")).limit(_limit)
 )
-_reposts = (
+_reposts = (  # + 0: start from the originals, and not from all of the site's posts between the two times
     select(_posts.id)
     .where(among(_posts.original, "originals"), _posts.original.is_not(None), _posts.author.in_(NETWORK))
-    .where(_posts.snowflake >= bindparam("oldest", type_=BigInteger), _earlier, ~_posts.deleted)
+    .where(_posts.snowflake + 0 >= bindparam("oldest", type_=BigInteger), ~_posts.deleted)
+    .where(_posts.snowflake + 0 < bindparam("before", type_=BigInteger))
     .limit(_limit)
     .cte("reposts")
 )

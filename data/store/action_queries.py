@@ -8,11 +8,10 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
 import numpy as np
-from sqlalchemy import Connection, Text, bindparam, case, cast, func, select
+from sqlalchemy import Connection, bindparam, case, func, select
 
 from ..actions import PASSIVE
 from ..event_types import ACTION_KINDS, Kind
-from .aggregates import joined
 from .impressions import post_index
 from .impressions import queries as impressions
 from .log import kind_in, read_names
@@ -30,22 +29,6 @@ STANDS = STANDING_COUNT > 0
 ENTRY_STANDS = STANDING_COUNT.over(partition_by=(_log.actor, _log.target, _log.action)) > 0
 """For each selected entry, whether its action stands by the selected entries."""
 
-_FEW_POSTS = 200
-
-_ACTED_ON = (
-    select(_log.target)
-    .where(
-        _log.actor == bindparam("user"), kind_in(_log.kind + 0, ACTION_KINDS)
-    )  # + 0: use the actor's index
-    .group_by(_log.target)
-    .having(STANDS)
-)
-ACTED_ON_AMONG = _ACTED_ON.where(among(_log.target, "posts"))
-"""The `log` table's part of `acted_on`. `impressions.queries.SEEN_FROM` has the rest."""
-_ALL_FROM, _ALL_AMONG = (
-    select(select(joined(cast(rows.subquery().c.target, Text))).scalar_subquery(), impressions.SEEN_FROM)
-    for rows in (_ACTED_ON.where(_log.target >= bindparam("lowest")).limit(bindparam("most")), ACTED_ON_AMONG)
-)
 _SUSPENDED = select(_users.id).where(among(_users.id, "users"), _users.suspended)
 _IN_RANGE = (_log.seq > bindparam("after")) & (_log.seq <= bindparam("upto"))
 _AMONG_IN_RANGE = _IN_RANGE & among(_log.target + 0, "posts")  # + 0: scan the range, not each post's history
@@ -67,31 +50,6 @@ _STANDINGS = select(_users.id, _users.suspended).where(
 )
 
 CountsByPost = dict[int, Counter[str]]
-
-
-def acted_on(connection: Connection, user: int, posts: Sequence[int] | np.ndarray) -> list[int]:
-    """Posts on which the user has a standing action: all such among `posts`, and possibly others."""
-    posts = np.asarray(posts)
-    if not user or not len(posts):
-        return []
-    lowest = int(posts.min())
-    if len(posts) > _FEW_POSTS:  # most users have acted on fewer posts, so reading all of theirs is quicker
-        ((listed, packed),) = fetch(connection, _ALL_FROM, user=user, lowest=lowest, most=len(posts))
-        if len(found := _numbers(listed)) < len(posts):
-            return np.union1d(found, impressions.posts_in(packed)).tolist()
-    ((listed, packed),) = fetch(connection, _ALL_AMONG, user=user, lowest=lowest, posts=posts.tolist())
-    return np.union1d(_numbers(listed), np.intersect1d(impressions.posts_in(packed), posts)).tolist()
-
-
-def _numbers(listed: str | None) -> np.ndarray:
-    return np.fromstring(listed or "", np.int64, sep=",")
-
-
-def acted_on_by_then(connection: Connection, user: int, *, seq: int) -> list[int]:
-    """Posts on which the user had a standing action when this entry was the log's last."""
-    packed = impressions.within(impressions.of_users(connection, [user]), after=0, upto=seq)
-    listed = connection.scalars(_ACTED_ON.where(_log.seq + 0 <= seq), {"user": user})
-    return sorted({*listed, *packed["target"].tolist()})
 
 
 def action_counts(

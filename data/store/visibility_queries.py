@@ -74,11 +74,19 @@ class StoredPost(NamedTuple):
     """As JSON, unless it is over `SHORT_CONTENT_BYTES`."""
 
 
+def _probe_by_viewer(other_end: ColumnElement[int], value: ColumnElement[int]) -> ColumnElement[bool]:
+    """`other_end = value`, written as a range.
+
+    The planner then takes the index that starts with the viewer's end, where all of a page's probes fall on
+    one leaf. The other index would cost a cold page for each post.
+    """
+    return other_end.between(value, value)
+
+
 def _viewer_to_author(kind: int) -> ColumnElement[bool]:
     # A scalar is a probe for each post. PostgreSQL may turn EXISTS into a hash of all the viewer's rows.
-    probe = select(_relations.kind).where(
-        _relations.actor == _viewer, _relations.kind == kind, _relations.target == _posts.author, _in_force
-    )
+    probe = select(_relations.kind).where(_relations.actor == _viewer, _relations.kind == kind, _in_force)
+    probe = probe.where(_probe_by_viewer(_relations.target, _posts.author))
     return probe.scalar_subquery().is_not(None)
 
 
@@ -92,7 +100,8 @@ def is_closed(group: ColumnElement[int]) -> ColumnElement[bool]:
     """Whether a group is private, and the parameter `viewer` is not in it. False for NULL."""
     member = (
         select(_relations.kind)
-        .where(_relations.actor == _viewer, _relations.kind == Kind.JOIN, _relations.target == group)
+        .where(_relations.actor == _viewer, _relations.kind == Kind.JOIN)
+        .where(_probe_by_viewer(_relations.target, group))
         .correlate_except(core.relations)
     )
     private = select(_groups.private).where(_groups.id == group).correlate_except(core.groups)
@@ -103,11 +112,10 @@ def is_closed(group: ColumnElement[int]) -> ColumnElement[bool]:
     )
 
 
-# Written as a range, this probes the index by target, where all of a page's probes fall on one leaf.
 _author_blocks_viewer = (
     select(_relations.kind)
     .where(_relations.target == _viewer, _relations.kind == Kind.BLOCK)
-    .where(_relations.actor.between(_posts.author, _posts.author))
+    .where(_probe_by_viewer(_relations.actor, _posts.author))
     .scalar_subquery()
     .is_not(None)
 )

@@ -174,11 +174,6 @@ class Table:
         for name, lists in self.list_columns.items():
             lists.assign(rows, *other.list_columns[name].flatten(its_rows))
 
-    def touch(self) -> None:
-        """See `memory.touch`."""
-        for column in self._storage.values():
-            memory.touch(column[: self.size])
-
     def save(self) -> Arrays:
         return {
             **{name: column[: self.size] for name, column in self._storage.items()},
@@ -276,6 +271,13 @@ class PostTable(Table):
             for name, column in (("by_tag", self.tags), ("by_label", self.labels), ("by_group", self.group))
         }
         self._block_versions = memory.zeros((cap >> _BLOCK_BITS) + 1, np.int64)  # no `version` is higher
+
+    def touch(self) -> None:
+        """Map the columns that rankings read; see `memory.touch`. The others take no memory until a write."""
+        of_the_fold = (self.entry_count, self.known_at, self.engager_at, self.refit_in)
+        for column in self._storage.values():
+            if not any(column is each for each in of_the_fold):
+                memory.touch(column[: self.size])
 
     def note_written(self, rows: np.ndarray) -> None:
         """Call it once these rows have a new `version`."""

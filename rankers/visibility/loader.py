@@ -6,11 +6,10 @@ from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection
 
-from ...data.store import action_queries
+from ...data.store import seen_queries
 from ...data.store.database import Head
-from ...data.store.impressions import queries as impressions
 from ...data.store.preference_queries import PREFERENCES
 from ...data.store.sql import Query, fetch, fetch_together
 from ...data.store.viewer_queries import ViewerQuery
@@ -21,6 +20,7 @@ from ...data.store.visibility_queries import (
     QUOTE_DEPTH,
     StoredPost,
 )
+from ...models.hash_table import is_in
 from .audience import Audience
 from .content_cache import Content, ContentCache
 from .content_reader import ContentReader
@@ -28,7 +28,6 @@ from .rules import PostGraph
 
 T = TypeVar("T")
 
-_SEEN_FROM = select(impressions.SEEN_FROM.label("posts"))
 _UNREACHED = QUOTE_DEPTH + 1
 _as_post = partial(tuple.__new__, StoredPost)  # `_make`, without its call in Python
 
@@ -88,6 +87,7 @@ class ViewerContext:
         self._hidden_by: dict[int, str | None] = {}
         """For each post that has been judged, the rule that hides it."""
         self._acted_on: dict[int, bool] = {}
+        self._in_window: seen_queries.ActedOn | None = self._answers.get(seen_queries.ACTED_ON_IN_WINDOW)
         self._graph = PostGraph(internal_id)
         self.posts = self._graph.posts
         """The posts loaded so far, and all that they link to, whether visible or not."""
@@ -110,23 +110,27 @@ class ViewerContext:
         """Up to 2,000 users blocked either way or muted, for early filters. `visible` has no such limit."""
         return self.ask(BLOCKED_OR_MUTED)
 
-    def acted_on(self, posts: Sequence[int] | np.ndarray) -> Sequence[int]:
+    def acted_on(self, posts: Sequence[int] | np.ndarray) -> Sequence[int] | np.ndarray:
         """Posts on which the viewer has a standing action: all such among `posts`, and possibly others."""
         known = self._acted_on
         if len(posts) <= len(known) and all(post in known for post in posts):
             return [post for post in posts if known[post]]
-        return action_queries.acted_on(self.connection, self.internal_id, posts)
+        if self._in_window and self._in_window.covers(posts):
+            return self._in_window.posts
+        return seen_queries.acted_on(self.connection, self.internal_id, posts)
 
     def preload(self, posts: Sequence[int], *, actions_on: Sequence[int] = ()) -> None:
         """Read in one statement what `visible` needs for some posts, and `acted_on` for some."""
         missing = [id for id in posts if id not in self.posts]
         if unknown := [id for id in actions_on if id not in self._acted_on] if self.internal_id else []:
-            queries = (POSTS_BY_ID, action_queries.ACTED_ON_AMONG, _SEEN_FROM)
-            asked = {"user": self.internal_id, "posts": unknown, "lowest": min(unknown)}
-            acted, ((packed,),) = self.load_with(queries, keys=missing, **asked)
-            seen = set(unknown).intersection(impressions.posts_in(packed).tolist())
-            self._acted_on |= {id: id in seen for id in unknown} | {id: True for (id,) in acted}
-        elif missing:
+            if self._in_window and self._in_window.covers(unknown):
+                acted_on = self._in_window.posts
+            else:
+                queries = (POSTS_BY_ID, seen_queries.ACTED_ON_AMONG)
+                (rows,) = self.load_with(queries, keys=missing, posts=unknown, lowest=min(unknown))
+                acted_on, missing = seen_queries.parse_among(rows), []
+            self._acted_on.update(zip(unknown, is_in(np.array(unknown), acted_on).tolist(), strict=True))
+        if missing:
             self._load(POSTS_BY_ID, missing)
 
     def load_with(self, queries: tuple[Query, ...], **parameters: Any) -> list[list[Any]]:

@@ -14,7 +14,14 @@ from sqlalchemy import func, select, text
 from feedloom.data.events import PlainAction, parse_event
 from feedloom.data.export import export_events
 from feedloom.data.settings import load_settings
-from feedloom.data.store import action_queries, fold_queries, item_queries, retention, training_queries
+from feedloom.data.store import (
+    action_queries,
+    fold_queries,
+    item_queries,
+    retention,
+    seen_queries,
+    training_queries,
+)
 from feedloom.data.store.database import Store, lock_head
 from feedloom.data.store.impressions import blocks, periods, post_index, queries
 from feedloom.data.store.log import ENTRIES, Change, Entry, Kind, name_ids, read_entries
@@ -100,9 +107,9 @@ def readings(store):
             connection, list(names.values()), known_since=0, min_dwell_seconds=10
         )
         return [
-            [sorted(action_queries.acted_on(connection, user, posts[3:9])) for user in users],
-            [set(action_queries.acted_on(connection, user, range(1, 300))) for user in users],
-            [action_queries.acted_on_by_then(connection, user, seq=last) for user in users],
+            [set(seen_queries.acted_on(connection, user, posts[3:9])) & set(posts[3:9]) for user in users],
+            [set(seen_queries.acted_on(connection, user, range(1, 300))) for user in users],
+            [seen_queries.acted_on_by_then(connection, user, seq=last) for user in users],
             [item_queries.standing_actions(connection, user, posts) for user in users],
             action_queries.action_counts(connection, posts),
             action_queries.count_changes(connection, posts, [1, 2], after=last - 50, upto=last),

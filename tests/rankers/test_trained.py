@@ -81,6 +81,20 @@ def test_an_overloaded_server_ranks_a_third_of_the_candidates_lightly(site):
     assert sizes["heavy"] > sizes["light"] == 100
 
 
+def test_a_viewers_vector_is_kept_until_their_next_event(site, monkeypatch):
+    runtime, computed = site.services.models.get().model.runtime, []
+    compute = runtime.viewer_vector
+    monkeypatch.setattr(runtime, "viewer_vector", lambda viewers: computed.append(1) or compute(viewers))
+    first = site.page("u1")["items"][0]["post_id"]
+    site.page("u1")
+    assert len(computed) == 1
+    site.page("u2")
+    assert len(computed) == 2
+    site.send({"type": "action", "user_id": "u1", "post_id": first, "action": "like"})
+    site.page("u1")
+    assert len(computed) == 3
+
+
 def test_a_new_post_is_retrievable_at_once_and_a_deleted_one_is_not(site):
     nearest(site, "u1", 10)
     site.send(post("new", "u2", text="anything"))

@@ -62,5 +62,8 @@ def test_a_warm_page_takes_three_statements_and_two_redis_calls(engine, tmp_path
                     cursor = page["next_cursor"]
                     assert len(ids(page)) == 20 and not page["degraded"]
                     if is_warm:
-                        assert 2 <= len(statements) <= 3, (feed, statements)
+                        assert 2 <= len(statements) <= {"for_you": 2, "following": 3}[feed], (
+                            feed,
+                            statements,
+                        )
                         assert 1 <= len(calls) <= 2, (feed, calls)

@@ -10,9 +10,9 @@ from sqlalchemy import Connection
 
 from ...candidates.ann_index import AnnIndex
 from ...data.settings import Settings
-from ...data.store.action_queries import acted_on_by_then
 from ...data.store.block_history import BlockHistory
 from ...data.store.database import Store
+from ...data.store.seen_queries import acted_on_by_then
 from ...data.store.served_queries import Page
 from ...models import registry
 from ...models.features import plugins

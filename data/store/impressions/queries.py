@@ -7,7 +7,19 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
-from sqlalchemy import BigInteger, Connection, Integer, Text, bindparam, cast, func, literal_column, select
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Connection,
+    Integer,
+    ScalarSelect,
+    Text,
+    bindparam,
+    cast,
+    func,
+    literal_column,
+    select,
+)
 
 from ..aggregates import joined, joined_hex
 from ..log import Change
@@ -29,13 +41,6 @@ _LATEST = (
     .limit(bindparam("limit", type_=Integer))
 )
 
-SEEN_FROM = (
-    select(joined_hex(_blocks.posts))
-    .where(_blocks.actor == bindparam("user"), _blocks.highest_post >= bindparam("lowest"))
-    .scalar_subquery()
-)
-"""A text for `posts_in`: the posts of the `user`'s impressions from the id `lowest` up, and maybe others."""
-
 _asked = integers("users_and_lowest").subquery()
 _seq_and_size = cast(_blocks.seq, Text) + literal_column("','") + cast(func.length(_blocks.posts), Text)
 _USERS_BLOCKS = select(
@@ -51,6 +56,12 @@ class Search(NamedTuple):
     found: np.ndarray
     searched: dict[int, int]
     """By user: how many of their impressions had to be looked through."""
+
+
+def seen_from(user: ColumnElement[int], lowest: ColumnElement[int]) -> ScalarSelect[str]:
+    """A text for `posts_in`: the user's seen posts from the id `lowest` up, and maybe others."""
+    blocks = select(joined_hex(_blocks.posts)).where(_blocks.actor == user, _blocks.highest_post >= lowest)
+    return blocks.scalar_subquery()
 
 
 def posts_in(text: str | None) -> np.ndarray:
