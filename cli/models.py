@@ -33,9 +33,9 @@ def list_(as_json: Json = False) -> None:
     else:
         rows = table("version", "made (UTC)", "over the formula", "gate")
         for entry in versions:
-            gate = entry["gate"]
+            gate, marks = entry["gate"], (entry["promoted"] and "promoted", entry["architecture"])
             rows.add_row(
-                f"{entry['version']} promoted" if entry["promoted"] else str(entry["version"]),
+                " ".join([str(entry["version"]), *filter(None, marks)]),
                 entry["created_at"][:16].replace("T", " "),
                 format_interval(gate["over_formula"] if gate else None, signed=True),
                 printable(gate["reason"] if gate else "-"),

@@ -129,6 +129,8 @@ class VersionSummary(TypedDict):
     created_at: str
     trained_until: str
     best: str
+    architecture: str | None
+    """The `training.architecture` that it was trained with."""
     changes: Mapping[str, Any] | None
     ndcg: dict[str, Interval] | None
     gate: GateVerdict | None

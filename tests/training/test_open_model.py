@@ -67,6 +67,8 @@ def test_the_documented_trial_of_an_architecture_promotes_nothing(home):
     report = json.loads(run(home, *command, "--set", "training.epochs=1", "--json").stdout)
     assert (report["version"], report["promoted"]) == (2, False)
     assert b"architecture.layers" in stored(home, 2).graphs["heavy"]
+    listed = json.loads(run(home, "models", "list", "--json").stdout)
+    assert [bool(each["architecture"]) for each in listed] == [False, True]
 
 
 @pytest.mark.slow

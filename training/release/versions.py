@@ -33,6 +33,7 @@ def list_versions(store: Store) -> list[VersionSummary]:
             created_at=format_time(entry["created_at"]),
             trained_until=format_time(entry["trained_until"]),
             best=entry["best"],
+            architecture=entry["report"].get("settings", {}).get("training", {}).get("architecture"),
             changes=entry["report"].get("changes"),
             ndcg=entry["report"].get("ndcg"),
             gate=entry["report"].get("gate"),
