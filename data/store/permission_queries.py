@@ -1,35 +1,20 @@
 """The queries behind the rules for what a user's token may write."""
 
 from collections.abc import Collection
-from typing import NamedTuple
 
 from sqlalchemy import Connection, bindparam, select
 
 from .log import Kind
 from .schema import core
-from .sql import among, fetch
+from .sql import among
 
 _users, _groups, _relations = core.users.c, core.groups.c, core.relations.c
-_posts = core.posts.c
-_OWNERSHIP = select(_posts.public_id, _posts.id, _posts.author).where(among(_posts.public_id, "ids"))
 _PRIVATE_USERS = select(_users.public_id).where(among(_users.public_id, "ids"), _users.private)
 _NAMED_GROUPS = select(_groups.public_id).where(among(_groups.public_id, "ids"))
 _PUBLIC_GROUPS = _NAMED_GROUPS.where(~_groups.private)
 _JOINED_GROUPS = _NAMED_GROUPS.where(
     _relations.actor == bindparam("user"), _relations.kind == Kind.JOIN, _relations.target == _groups.id
 )
-
-
-class PostOwnership(NamedTuple):
-    internal_id: int
-    author: int | None
-    """None until the post arrives, and once it is erased."""
-
-
-def post_ownership(connection: Connection, post_ids: Collection[str]) -> dict[str, PostOwnership]:
-    """By public id, for those of the posts that were ever mentioned."""
-    rows = fetch(connection, _OWNERSHIP, ids=post_ids) if post_ids else ()
-    return {public_id: PostOwnership(internal_id=id, author=author) for public_id, id, author in rows}
 
 
 def public_groups(connection: Connection, group_ids: Collection[str]) -> set[str]:

@@ -175,4 +175,5 @@ def with_links(condition: ColumnElement[bool]) -> Select[*tuple[Any, ...]]:
 
 
 POSTS_BY_ID = with_links(among(_posts.id, "keys"))
+POSTS_BY_PUBLIC_ID = with_links(among(_posts.public_id, "keys"))
 POSTS_BY_SNOWFLAKE = with_links(among(_posts.snowflake, "keys"))

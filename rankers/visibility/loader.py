@@ -16,6 +16,7 @@ from ...data.store.viewer_queries import ViewerQuery
 from ...data.store.visibility_queries import (
     BLOCKED_OR_MUTED,
     POSTS_BY_ID,
+    POSTS_BY_PUBLIC_ID,
     POSTS_BY_SNOWFLAKE,
     QUOTE_DEPTH,
     StoredPost,
@@ -185,6 +186,12 @@ class ViewerContext:
             item if _is_stored(self.posts.get(item.original or post)) else item._replace(original=None)
         )
 
+    def named(self, public_ids: Collection[str]) -> dict[str, StoredPost]:
+        """By public id, those of these posts that were ever mentioned, visible or not."""
+        if public_ids:
+            self._load(POSTS_BY_PUBLIC_ID, public_ids)
+        return {post.public_id: post for post in self.posts.values() if post.public_id in public_ids}
+
     def at_snowflakes(self, snowflakes: Sequence[int]) -> list[StoredPost]:
         """The posts with these Snowflakes, newest first, visible or not."""
         known = self._by_snowflake
@@ -281,7 +288,7 @@ class ViewerContext:
                             further[target] = depth
             links = further
 
-    def _load(self, query: Query, keys: Sequence[int]) -> None:
+    def _load(self, query: Query, keys: Collection[int | str]) -> None:
         self._remember(fetch(self.connection, query, keys=keys, viewer=self.internal_id, now=self.now))
 
     def _remember(self, rows: Iterable[tuple[Any, ...]]) -> None:

@@ -6,7 +6,7 @@ from ...data.actions import IMPLIED
 from ...data.errors import FeedloomError
 from ...data.event_types import BY_NAME, Target
 from ...data.events import Action, AuthoredPost, DeletePost, Event, Membership, Relation
-from ...data.store.permission_queries import joined_groups, post_ownership, private_users, public_groups
+from ...data.store.permission_queries import joined_groups, private_users, public_groups
 from ...rankers.visibility.loader import ViewerContext
 
 _SERVER_ONLY_FIELDS = ("labels", "hidden", "pinned", "attributes", "embedding")
@@ -18,9 +18,9 @@ class WritePermissions:
     def __init__(self, viewer: ViewerContext, user_id: str | None, events: Collection[Event]) -> None:
         """With no `user_id`, it is the app itself that acts, and every post is its own."""
         self._user_id = user_id
-        posts = post_ownership(viewer.connection, {id for event in events for id in _posts_named(event)})
-        visible = viewer.visible([post.internal_id for post in posts.values()])
-        self._visible_posts = {id for id, post in posts.items() if post.internal_id in visible}
+        posts = viewer.named({id for event in events for id in _posts_named(event)})
+        visible = set(viewer.visible_ids(post.id for post in posts.values()))
+        self._visible_posts = {id for id, post in posts.items() if post.id in visible}
         self._own_posts = {
             id
             for id, post in posts.items()
@@ -31,9 +31,7 @@ class WritePermissions:
         ]
         self._private_followees = private_users(viewer.connection, followees)
         self._reply_groups = {
-            id: _group_of_replies(viewer, post.internal_id)
-            for id, post in posts.items()
-            if post.internal_id in visible
+            id: _group_of_replies(viewer, post.id) for id, post in posts.items() if post.id in visible
         }
         memberships = {event.group_id for event in events if isinstance(event, Membership)}
         named = {event.group_id for event in events if isinstance(event, AuthoredPost) and event.reply_to}
