@@ -9,7 +9,7 @@ import typer
 from ..data.errors import FeedloomError
 from ..data.installation import missing_libraries
 from .common import MAX_MODEL_VERSION, Json, open_store, parse_day_or_time
-from .output import describe_promoted, err, format_interval, out, print_json, printable, step, table, warn
+from .output import err, format_interval, out, print_json, printable, step, table, warn
 from .train import print_comparison, print_training
 
 if TYPE_CHECKING:
@@ -33,14 +33,17 @@ def list_(as_json: Json = False) -> None:
     else:
         rows = table("version", "made (UTC)", "over the formula", "gate")
         for entry in versions:
-            gate, marks = entry["gate"], (entry["promoted"] and "promoted", entry["architecture"])
+            gate = entry["gate"]
             rows.add_row(
-                " ".join([str(entry["version"]), *filter(None, marks)]),
+                f"{entry['version']} promoted" if entry["promoted"] else str(entry["version"]),
                 entry["created_at"][:16].replace("T", " "),
                 format_interval(gate["over_formula"] if gate else None, signed=True),
                 printable(gate["reason"] if gate else "-"),
             )
         out.print(rows)
+        for entry in versions:
+            if entry["architecture"]:
+                out.print(f"version {entry['version']} has the architecture {entry['architecture']}")
 
 
 @app.command()
@@ -151,7 +154,6 @@ def _announce(store: "Store") -> None:
     from ..training.release import versions
     from ..training.tracking import runs
 
-    out.print(describe_promoted(versions.serving_version(store)), soft_wrap=True)
     out.print(versions.describe_serving(store), soft_wrap=True)
     if store.settings.training.every_hours and registry.withdrawn(store):
         out.print("scheduled training promotes nothing until you do, by `models promote` or `train`")

@@ -135,9 +135,9 @@ def print_training(report: ReleaseReport) -> None:
     else:
         passed = "passed the gate" if gate["passed"] else "is not promoted"
         lines.append(f"version {version} {passed}: {gate['reason']}")
-        lines.append(
-            f"{describe_promoted(report['serving'])}; `feedloom models promote {version}` overrides that"
-        )
+        anyway = "" if gate["passed"] else " anyway"
+        command = f"`feedloom models promote {version}` serves version {version}{anyway}"
+        lines.append(f"{describe_promoted(report['serving'])}; {command}")
     out.print("\n".join(map(printable, lines)), soft_wrap=True)
 
 

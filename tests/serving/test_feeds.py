@@ -155,22 +155,22 @@ def test_a_page_names_what_it_ignored_and_refuses_what_it_cannot_read(api):
 def test_the_guides_named_feeds_filter_rank_and_report_under_their_own_names(tmp_path):
     (tmp_path / "feedloom.toml").write_text("\n".join(re.findall(r"```toml\n(.*?)```", GUIDE, re.DOTALL)))
     with running(tmp_path, redis=False) as api:
-        api.send(post("old", "a", tags=["video"], at=START - 8 * DAY), post("text", "a", at=START))
-        api.send(post("clip", "b", tags=["video"]), post("german", "c", tags=["video"], lang="de"))
-        before = metric("page_seconds_count", feed="videos")
-        assert set(api.drain("v", feed="videos")) == {"clip", "german"}
-        page = api.page("v", feed="videos", lang="de", trace=True)
-        assert (page["feed"], ids(page)) == ("videos", ["german"])
+        api.send(post("old", "a", tags=["pets"], at=START - 8 * DAY), post("text", "a", at=START))
+        api.send(post("clip", "b", tags=["pets"]), post("german", "c", tags=["pets"], lang="de"))
+        before = metric("page_seconds_count", feed="pets")
+        assert set(api.drain("v", feed="pets")) == {"clip", "german"}
+        page = api.page("v", feed="pets", lang="de", trace=True)
+        assert (page["feed"], ids(page)) == ("pets", ["german"])
         assert "graph" not in [stage["name"] for stage in page["trace"]]
         assert page["variant"].startswith("gap/") and api.page("v")["variant"] is None
-        assert metric("page_seconds_count", feed="videos") == before + 2
-        why = ok(api.get("/api/explain", viewer="v", feed="videos", post_id="text"))
-        assert (why["feed"], why["outcome"], why["rule"]) == ("videos", "filtered", "not_matching")
+        assert metric("page_seconds_count", feed="pets") == before + 2
+        why = ok(api.get("/api/explain", viewer="v", feed="pets", post_id="text"))
+        assert (why["feed"], why["outcome"], why["rule"]) == ("pets", "filtered", "not_matching")
         api.services.served.flush()
         with api.services.store.connect() as connection:
             logged = connection.execute(select(served.c.feed, served.c.filters)).all()
-        assert set(logged) == {("videos", None), ("videos", '{"lang":["de"]}'), ("for_you", None)}
-    printed = feedloom(tmp_path, "feed", "v", "--feed=videos", "--lang=de", "--json", FEEDLOOM_CLOCK="events")
+        assert set(logged) == {("pets", None), ("pets", '{"lang":["de"]}'), ("for_you", None)}
+    printed = feedloom(tmp_path, "feed", "v", "--feed=pets", "--lang=de", "--json", FEEDLOOM_CLOCK="events")
     assert ids(json.loads(printed.stdout)) == ["german"]
     printed = feedloom(
         tmp_path, "why", "v", "clip", "--feed=latest", "--no-media", "--json", FEEDLOOM_CLOCK="events"
