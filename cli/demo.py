@@ -36,6 +36,7 @@ def demo(
 ) -> None:
     """Simulate a community, train on it, and serve it. The home folder is ./.feedloom-demo unless given."""
     use_one_thread()
+    step("loading; the first start after an install compiles kernels, for about half a minute")
     from ..data.store.database import Store
     from ..models import registry
     from ..serving import pages
