@@ -1,11 +1,11 @@
-"""A hand-written history with every event type and field.
+"""A scripted history with every event type and field.
 
 It keeps to cases with one right answer: threads are one reply deep, no reply is reposted, nobody engages with
 their own post, the suspended user engages with nothing, and a muted word is spelt as in the posts it hides.
 """
 
 from .homes import YEAR_2100
-from support.api import action, follow, post
+from support.api import action, follow, group, member, post
 
 SETTINGS = """
 [actions]
@@ -145,6 +145,21 @@ def history(now):
         follow("bob", "hal", "block"),
         follow("dan", "bob", "block"),
         follow("dan", "bob", "unblock"),
+        group("club", private=True),
+        group("park", private=False),
+        *(member(user, "club") for user in ["ann", "hal", "cat"]),
+        member("cat", "club", "leave"),
+        member("dan", "park"),
+        post("club-post", "hal", text="For members", group_id="club"),
+        post("park-post", "hal", text="Open to all", group_id="park"),
+        *({"type": "follow_tag", "user_id": "cat", "tag": tag} for tag in ["Kites", "owls"]),
+        {"type": "unfollow_tag", "user_id": "cat", "tag": "owls"},
+        post("kite-post", "hal", text="A windy day", tags=["kites"], pinned=True, expires_at=YEAR_2100),
+        post("story", "bob", text="Gone within the hour", expires_at=now - 60 * MINUTE),
+        *({"type": "mute_thread", "user_id": user, "post_id": "ann-1"} for user in ["dan", "hal"]),
+        {"type": "unmute_thread", "user_id": "hal", "post_id": "reply-1"},
+        *(follow("bob", user, "mute_reposts") for user in ["cat", "dan"]),
+        follow("bob", "dan", "unmute_reposts"),
         _user("sam", status="suspended"),
         {"type": "erase_user", "user_id": ERASED_USER},
         post("future-post", "cat", text="Dated a year ahead", at=now + 365 * DAY),

@@ -5,7 +5,7 @@
 It writes `releases/VERSION/`, and needs `pg_dump`. To record another checkout, put that checkout's parent
 folder and its `tests` first in PYTHONPATH. Version 0.1.0 is commit d8ef986.
 
-Each engine gets two homes. `community` is a hand-written history. `trained` is a simulated one with a bundle.
+Each engine gets two homes. `community` is a scripted history. `trained` is a simulated one with a bundle.
 """
 
 import csv
@@ -16,7 +16,7 @@ import subprocess
 import tarfile
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from unittest.mock import patch
@@ -236,7 +236,8 @@ def main():
         "community": (community.SETTINGS + EXPERIMENT, make_community, ask_community),
         "trained": (TRAINED_SETTINGS, make_trained, ask_trained),
     }
-    with tempfile.TemporaryDirectory() as scratch, Postgres() as postgres:
+    # MLflow stores the working directory's path, which should not be this machine's checkout.
+    with tempfile.TemporaryDirectory() as scratch, Postgres() as postgres, chdir(scratch):
         release = Path(__file__).parent / "releases" / run(scratch, "--version").stdout.strip()
         release.mkdir(parents=True)
         with clock_from(MADE_AT.timestamp()):

@@ -1,17 +1,25 @@
 """The public surface has all that each release had. It may have more."""
 
 import json
+from functools import cache
 
 import pytest
 
 from compatibility import surface
-from compatibility.homes import archive_of, unpack
+from compatibility.homes import RELEASES, archive_of, unpack
 from compatibility.schemas import fields, input_breaks, output_breaks
 
 
-@pytest.fixture
-def home(release, tmp_path):
-    return unpack(archive_of(release, "trained", "sqlite"), tmp_path).path
+@pytest.fixture(scope="module")
+def current(tmp_path_factory):
+    """Reads a part of today's surface, once for all the releases."""
+
+    @cache
+    def read(part):
+        home = unpack(archive_of(RELEASES[-1], "trained", "sqlite"), tmp_path_factory.mktemp(part))
+        return surface.PARTS[part](home.path)
+
+    return read
 
 
 @pytest.fixture
@@ -25,19 +33,18 @@ def assert_none(breaks):
 
 
 @pytest.mark.parametrize("part", surface.INPUTS)
-def test_what_the_release_took_is_still_taken_with_the_same_defaults(part, home, recorded):
-    assert_none(input_breaks(recorded[part], surface.INPUTS[part](home)))
+def test_what_the_release_took_is_still_taken_with_the_same_defaults(part, current, recorded):
+    assert_none(input_breaks(recorded[part], current(part)))
 
 
 @pytest.mark.parametrize("part", surface.OUTPUTS)
-def test_what_the_release_gave_is_still_given_with_the_same_types(part, home, recorded):
-    assert_none(output_breaks(recorded[part], surface.OUTPUTS[part](home)))
+def test_what_the_release_gave_is_still_given_with_the_same_types(part, current, recorded):
+    assert_none(output_breaks(recorded[part], current(part)))
 
 
 @pytest.mark.parametrize("part", surface.NAMES)
-def test_every_released_name_is_still_there(part, home, recorded):
-    current = surface.NAMES[part](home)
-    assert_none(f"{name} is missing" for name in recorded[part] if name not in current)
+def test_every_released_name_is_still_there(part, current, recorded):
+    assert_none(f"{name} is missing" for name in recorded[part] if name not in current(part))
 
 
 def body(required=(), **properties):

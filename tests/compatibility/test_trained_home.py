@@ -16,8 +16,9 @@ def home(release, engine, tmp_path_factory, request):
 
 
 @pytest.fixture(scope="module")
-def api(home):
-    with running(home.path, for_you={"sources": {"collaborative": 0}}) as api:  # a source that it lacked
+def api(home, release):
+    lacked = {"collaborative": 0} if release.name == "0.1.0" else {}
+    with running(home.path, for_you={"sources": lacked}) as api:
         yield api
 
 
