@@ -46,20 +46,20 @@ def _all_from(lowest: ColumnElement[int]) -> Select[*tuple[Any, ...]]:
 
 
 class ActedOn(NamedTuple):
-    """It is whole for the posts from the internal id `lowest` up."""
+    """Unless there were `too_many` to list, it is whole for the posts from the internal id `lowest` up."""
 
     posts: np.ndarray
     lowest: int
+    too_many: bool
 
     def covers(self, posts: Sequence[int] | np.ndarray) -> bool:
-        return not len(posts) or np.min(posts) >= self.lowest
+        return not self.too_many and (not len(posts) or np.min(posts) >= self.lowest)
 
 
-def _parse_all_from(rows: Sequence[Any]) -> ActedOn | None:
+def _parse_all_from(rows: Sequence[Any]) -> ActedOn:
     ((listed, packed, lowest),) = rows
-    if len(in_log := _numbers(listed)) == _MAX_LISTED:
-        return None
-    return ActedOn(np.concatenate([in_log, impressions.posts_in(packed)]), lowest)
+    in_log = _numbers(listed)
+    return ActedOn(np.concatenate([in_log, impressions.posts_in(packed)]), lowest, len(in_log) == _MAX_LISTED)
 
 
 _window_start = bindparam("now", type_=BigInteger) - bindparam("window", type_=BigInteger)
@@ -73,7 +73,7 @@ _before_window = (
 _first_in_window = select(func.coalesce(func.min(_before_window.c.id), 0).label("id")).cte("first_in_window")
 _ALL_IN_WINDOW = _all_from(select(_first_in_window).scalar_subquery())
 ACTED_ON_IN_WINDOW = ViewerQuery((_ALL_IN_WINDOW,), _parse_all_from)
-"""For an opening statement, with the parameter `window` in milliseconds. None if there are too many.
+"""For an opening statement, with the parameter `window` in milliseconds.
 
 Ids grow as posts arrive, so this usually covers every candidate, before the candidates are known.
 """
@@ -83,15 +83,18 @@ ACTED_ON_AMONG = _with_impressions(_IN_LOG.where(among(_log.target, "posts")), _
 """For `parse_among`. It takes `viewer`, `posts` and the `lowest` of them."""
 
 
-def acted_on(connection: Connection, user: int, posts: Sequence[int] | np.ndarray) -> np.ndarray:
+def acted_on(
+    connection: Connection, user: int, posts: Sequence[int] | np.ndarray, *, is_very_active: bool = False
+) -> np.ndarray:
     """Posts on which the user has a standing action: all such among `posts`, and possibly others."""
     posts = np.asarray(posts, np.int64)
     if not user or not len(posts):
         return posts[:0]
     asked = {"viewer": user, "lowest": int(posts.min())}
-    # Most users have acted on fewer posts than are asked about, so reading all of theirs is quicker.
-    if len(posts) > _FEW_POSTS and (found := _parse_all_from(fetch(connection, _ALL_FROM, **asked))):
-        return found.posts
+    if len(posts) > _FEW_POSTS and not is_very_active:  # then it is quicker to read all of the user's
+        found = _parse_all_from(fetch(connection, _ALL_FROM, **asked))
+        if not found.too_many:
+            return found.posts
     return parse_among(fetch(connection, ACTED_ON_AMONG, posts=posts.tolist(), **asked))
 
 

@@ -118,7 +118,8 @@ class ViewerContext:
             return [post for post in posts if known[post]]
         if self._in_window and self._in_window.covers(posts):
             return self._in_window.posts
-        return seen_queries.acted_on(self.connection, self.internal_id, posts)
+        is_very_active = bool(self._in_window and self._in_window.too_many)
+        return seen_queries.acted_on(self.connection, self.internal_id, posts, is_very_active=is_very_active)
 
     def preload(self, posts: Sequence[int], *, actions_on: Sequence[int] = ()) -> None:
         """Read in one statement what `visible` needs for some posts, and `acted_on` for some."""
