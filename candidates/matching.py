@@ -20,6 +20,8 @@ Rows = np.ndarray | slice
 COMMON_SHARE, MIN_COMMON_POSTS = 0.15, 200_000
 """A filter that keeps this share of the newest posts, in a table of so many, is tested post by post."""
 
+_ARRIVED = Flag.ARRIVED  # a kernel cannot read a class
+_KIND_FLAGS = Flag.ARRIVED | Flag.DELETED | Flag.REPOST
 _EXCLUDED_FLAGS = {"replies": Flag.REPLY, "reposts": Flag.REPOST, "quotes": Flag.QUOTE}
 
 
@@ -71,35 +73,34 @@ class Matches:
 
     def _test(self, where: PostFilter, rows: Rows) -> np.ndarray:
         posts = self._state.posts
-        kept = passes(self._state, where, rows) & is_retrievable(self._state, rows, self._oldest)
-        if self._state.has_groups:
-            kept &= self._open_groups.has(posts.group[rows]) | (
-                posts.author[rows] == self._viewers.internal_ids[0]
-            )
-        return kept
+        columns = (column[rows] for column in (posts.flags, posts.created, posts.group, posts.author))
+        tested_flags, viewer = _KIND_FLAGS | _excluded_flags(where), self._viewers.internal_ids[0]
+        kept = _are_offered(*columns, tested_flags, self._oldest, self._open_groups.mask, viewer)
+        return _narrowed(kept, self._state, where, rows)
 
 
 def passes(state: State, where: PostFilter, rows: Rows) -> np.ndarray:
     """Whether each post passes. The state does not tell a language's regions apart, so some pass in error."""
-    posts = state.posts
-    kept = posts.flags[rows] & sum(_EXCLUDED_FLAGS[kind] for kind in where.exclude) == 0
-    for column, ids in ((posts.group, where.groups), (posts.author, where.authors)):
-        if ids is not None:
-            kept &= _id_set(ids).has(column[rows])
-    for clause in where.clauses:
-        kept &= _holds(state, clause, rows)
-    return kept
-
-
-def is_retrievable(state: State, rows: Rows, oldest: int) -> np.ndarray:
-    """Whether each is an undeleted post of the window, and no repost."""
-    is_post = state.posts.flags[rows] & (Flag.ARRIVED | Flag.DELETED | Flag.REPOST) == Flag.ARRIVED
-    return is_post & (state.posts.created[rows] >= oldest)
+    return _narrowed(state.posts.flags[rows] & _excluded_flags(where) == 0, state, where, rows)
 
 
 def rows_among(column: np.ndarray, ids: Collection[int]) -> np.ndarray:
     """The indices at which a column of internal ids holds one of these."""
     return _indices_in_set(column, _id_set(ids).mask)
+
+
+def _excluded_flags(where: PostFilter) -> int:
+    return sum(_EXCLUDED_FLAGS[kind] for kind in where.exclude)
+
+
+def _narrowed(kept: np.ndarray, state: State, where: PostFilter, rows: Rows) -> np.ndarray:
+    """`kept`, changed in place by every part of the filter but `exclude`."""
+    for column, ids in ((state.posts.group, where.groups), (state.posts.author, where.authors)):
+        if ids is not None:
+            kept &= _id_set(ids).has(column[rows])
+    for clause in where.clauses:
+        kept &= _holds(state, clause, rows)
+    return kept
 
 
 def _id_set(ids: Collection[int]) -> IdSet:
@@ -113,6 +114,28 @@ def _holds(state: State, clause: Clause, rows: Rows) -> np.ndarray:
     if field == "lang":
         return np.isin(posts.lang[rows], [names.language_hash(value) for value in values])
     return (posts.tags if field == "tag" else posts.labels).count_shared(rows, names.name_set(values)) > 0
+
+
+@typed_kernel("int16[:], int64[:], int32[:], int32[:], int64, int64, bool[::1], int64")
+def _are_offered(
+    flags: np.ndarray,
+    created: np.ndarray,
+    group: np.ndarray,
+    author: np.ndarray,
+    tested_flags: int,
+    oldest: int,
+    open_groups: np.ndarray,
+    viewer: int,
+) -> np.ndarray:
+    """Whether each has only `ARRIVED` of these flags, is in the window, and is open to the viewer.
+
+    The columns are views of one record, which separate NumPy passes would each read from memory again.
+    """
+    offered, last = np.empty(len(flags), np.bool_), len(open_groups) - 1
+    for post in range(len(flags)):
+        is_open = open_groups[min(group[post], last)] | (author[post] == viewer)
+        offered[post] = (flags[post] & tested_flags == _ARRIVED) & (created[post] >= oldest) & is_open
+    return offered
 
 
 @typed_kernel("int32[:], bool[::1]")
