@@ -52,11 +52,13 @@ class ServedLog:
     def flush(self) -> None:
         """Pages leave the queue only once they are stored, so a short outage loses none."""
         with self._flushing:
-            while count := min(len(self._waiting), BATCH_SIZE):
+            left = len(self._waiting)  # later pages wait, or a busy server would commit them a few at a time
+            while count := min(left, BATCH_SIZE):
                 with self._store.transaction() as connection:
                     insert_pages(connection, [self._waiting[index] for index in range(count)])
                 for _ in range(count):
                     self._waiting.popleft()
+                left -= count
 
     def maintain(self, stop: threading.Event) -> None:
         while not stop.wait(FLUSH_SECONDS):

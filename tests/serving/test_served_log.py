@@ -57,6 +57,25 @@ def test_the_queue_is_bounded_and_survives_a_failed_write(api, monkeypatch):
     assert set(rows(api)) == set(sent[:3])
 
 
+def test_a_page_that_arrives_during_a_flush_waits_for_the_next(api, monkeypatch):
+    log, insert = api.services.served, served_module.insert_pages
+    late = Served(request_id="late", viewer=0, at=1, feed="following", surface=None, items=[])
+    batches = []
+
+    def insert_while_serving(connection, pages):
+        batches.append([page["request_id"] for page in pages])
+        if len(batches) == 1:
+            log.add(late)
+        insert(connection, pages)
+
+    monkeypatch.setattr(served_module, "insert_pages", insert_while_serving)
+    first = api.page(feed="following")["request_id"]
+    log.flush()
+    assert batches == [[first]]
+    log.flush()
+    assert batches == [[first], ["late"]]
+
+
 def test_promotions_are_counted_by_viewer_source_and_time(store):
     def page(request_id, viewer, at, **source_by_post):
         items = [item(int(post[1:]), sources=[source]) for post, source in source_by_post.items()]
