@@ -73,9 +73,16 @@ class Matches:
 
     def _test(self, where: PostFilter, rows: Rows) -> np.ndarray:
         posts = self._state.posts
-        columns = (column[rows] for column in (posts.flags, posts.created, posts.group, posts.author))
-        tested_flags, viewer = _KIND_FLAGS | _excluded_flags(where), self._viewers.internal_ids[0]
-        kept = _are_offered(*columns, tested_flags, self._oldest, self._open_groups.mask, viewer)
+        kept = _are_offered(
+            posts.flags[rows],
+            posts.created[rows],
+            posts.group[rows],
+            posts.author[rows],
+            _KIND_FLAGS | _excluded_flags(where),
+            self._oldest,
+            self._open_groups.mask,
+            self._viewers.internal_ids[0],
+        )
         return _narrowed(kept, self._state, where, rows)
 
 
