@@ -144,7 +144,7 @@ def test_an_interrupted_move_is_finished_with_every_run_once_and_the_same_versio
 def test_the_alias_follows_the_gate_and_the_overrides(home):
     printed = train(home, passed=False).stdout
     assert "version 2 is not promoted: just so" in printed and champion(home) == "1"
-    assert "version 2 is" in run(home, "models", "promote", 2).stdout and champion(home) == "2"
+    assert "version 2 will" in run(home, "models", "promote", 2).stdout and champion(home) == "2"
     listed = json.loads(run(home, "models", "list", "--json").stdout)
     assert [(it["version"], it["promoted"], it["gate"]["passed"]) for it in listed] == [
         (1, False, True),
