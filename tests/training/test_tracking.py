@@ -151,8 +151,8 @@ def test_the_alias_follows_the_gate_and_the_overrides(home):
         (2, True, False),
     ]
     assert "2 promoted" in run(home, "models", "list").stdout
-    assert "version 1 is" in run(home, "models", "rollback").stdout and champion(home) == "1"
-    assert "no version" in run(home, "models", "rollback").stdout and champion(home) is None
+    assert "version 1 will" in run(home, "models", "rollback").stdout and champion(home) == "1"
+    assert "the formula" in run(home, "models", "rollback").stdout and champion(home) is None
     with pytest.raises(FeedloomError, match="nothing to roll back"):
         run(home, "models", "rollback")
     assert set(mlflow_runs(load_settings(home))) == {"version 1", "version 2"}
